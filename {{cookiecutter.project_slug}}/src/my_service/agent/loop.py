@@ -1,0 +1,47 @@
+"""Ask the model, run the tools that it asks for side by side, and repeat until it answers."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from ..concurrency.fanout import fan_out
+from ..concurrency.streams import Emit
+from ..web.problems import Problem
+from ..web.sse import Event
+from .contract import Ending, Message, Turn, Usage
+from .deltas import Step, ToolCall
+from .toolbox import ToolResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop:
+    ask_model: Callable[[Turn, Emit[Event]], Awaitable[Step]]
+    run_tool: Callable[[ToolCall], Awaitable[ToolResult]]
+    system_prompt: str
+    max_steps: int
+    max_tool_calls: int
+
+    async def __call__(self, turn: Turn, emit: Emit[Event]) -> Ending:
+        messages: list[Message] = [{"role": "system", "content": self.system_prompt}]
+        messages += turn.messages
+        usage = Usage()
+        for steps_left in reversed(range(self.max_steps)):
+            step = await self.ask_model(Turn(messages, turn.options), emit)
+            usage += step.usage
+            if not step.tool_calls:
+                return Ending(step.finish_reason, usage)
+            if steps_left:  # Otherwise no model call would read the results.
+                messages.append(step.as_message())
+                messages += await self._use_tools(step.tool_calls, emit)
+        raise Problem(500, "step_limit", f"no answer after {self.max_steps} model calls")
+
+    async def _use_tools(self, calls: list[ToolCall], emit: Emit[Event]) -> list[Message]:
+        allowed = {call.id for call in calls[: self.max_tool_calls]}
+        refusal = ToolResult("failed", f"Error: not run, only {len(allowed)} calls fit one step")
+
+        async def use(call: ToolCall) -> Message:
+            await emit(Event("tool_call", call))
+            result = await self.run_tool(call) if call.id in allowed else refusal
+            await emit(Event("tool_result", {"id": call.id, "name": call.name, **vars(result)}))
+            return {"role": "tool", "tool_call_id": call.id, "content": result.content}
+
+        return await fan_out(use, calls, limit=self.max_tool_calls)

@@ -1,0 +1,166 @@
+"""Keep each MCP connection in a task of its own.
+
+The SDK's client holds a task group, which cancels whichever task opened it when the connection
+fails. Opened in a request or in the main task, one bad server would take that down with it.
+"""
+
+import logging
+import re
+import sys
+import zlib
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import anyio
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, types
+from mcp.client.streamable_http import streamable_http_client
+from pydantic_core import from_json, to_json
+
+from ...concurrency.deadlines import call_timeout
+from ...concurrency.signals import Stop
+from ...concurrency.unwrap import leaves, unwrap_single
+from ..registry import Context, Tool, ToolError
+from .config import ServerConfig, read_config
+
+log = logging.getLogger(__name__)
+
+_CONNECT_TIMEOUT = 60  # The first run of `npx` or `uvx` downloads the server.
+_START_WAIT = 5
+_CHECK_EVERY = 5
+_LONGEST_BACKOFF = 5
+
+
+class Connection:
+    def __init__(
+        self, name: str, config: ServerConfig, timeout: float, tools: dict[str, Tool]
+    ) -> None:
+        self.tried = anyio.Event()
+        self._name, self._config, self._tools = name, config, tools
+        self._timeout = config.call_timeout or timeout
+        self._client: Client | None = None
+        self._offered: dict[str, Tool] = {}
+        self._doubt = anyio.Event()
+
+    async def keep_open(self) -> None:
+        backoff = 0.1
+        while True:
+            began = anyio.current_time()
+            try:
+                await self._connect_and_watch()
+            except Exception as error:
+                # Types only: the messages can hold the server's URL, credentials included.
+                causes = ", ".join(type(leaf).__name__ for leaf in leaves(error))
+                log.warning("MCP server %s is unavailable (%s)", self._name, causes)
+            self.tried.set()
+            was_healthy = anyio.current_time() - began > _LONGEST_BACKOFF
+            backoff = 0.1 if was_healthy else min(backoff * 2, _LONGEST_BACKOFF)
+            await anyio.sleep(backoff)
+
+    async def _connect_and_watch(self) -> None:
+        # The scope must enclose the client's whole life, so it is disarmed instead of left.
+        with anyio.fail_after(_CONNECT_TIMEOUT) as connecting:
+            async with AsyncExitStack() as stack:
+                client = await stack.enter_async_context(await self._create_client(stack))
+                connecting.deadline = float("inf")
+                try:
+                    while True:  # Listing the tools is also the health check.
+                        self._doubt = anyio.Event()
+                        with call_timeout(self._timeout, self._name):
+                            await self._refresh(client)
+                        self._client = client
+                        self.tried.set()
+                        with anyio.move_on_after(_CHECK_EVERY):
+                            await self._doubt.wait()
+                finally:
+                    self._client = None
+
+    async def _create_client(self, stack: AsyncExitStack) -> Client:
+        config = self._config
+        if config.url is not None:
+            # No timeout of its own: each call has a total one.
+            create = partial(httpx2.AsyncClient, headers=config.headers, timeout=None)
+            http = await stack.enter_async_context(await anyio.to_thread.run_sync(create))
+            return Client(streamable_http_client(config.url, http_client=http), cache=None)
+        command = [config.command or "", *config.args]
+        if sys.platform != "win32":  # There, the SDK ties the server to us with a job object.
+            command = [
+                sys.executable,
+                "-I",
+                "-S",
+                str(Path(__file__).with_name("tether.py")),
+                *command,
+            ]
+        server = StdioServerParameters(
+            command=command[0], args=command[1:], env=config.env, cwd=config.cwd
+        )
+        return Client(server, cache=None)
+
+    async def _refresh(self, client: Client) -> None:
+        page = await client.list_tools()
+        listed = list(page.tools)
+        while page.next_cursor:
+            page = await client.list_tools(cursor=page.next_cursor)
+            listed += page.tools
+        for name in self._offered:
+            del self._tools[name]
+        self._offered = {tool.name: tool for tool in map(self._adapt, listed)}
+        self._tools.update(self._offered)
+
+    def _adapt(self, remote: types.Tool) -> Tool:
+        wanted = f"{self._name}__{remote.name}"
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", wanted)  # What OpenAI allows, 64 at most.
+        if name != wanted or len(name) > 64 or name in self._tools:
+            name = f"{name[:55]}_{zlib.crc32(repr((self._name, remote.name)).encode()):08x}"
+        return Tool(
+            name=name,
+            description=remote.description or "",
+            parameters=remote.input_schema,
+            run=partial(self._call, remote.name),
+            timeout=self._timeout,
+        )
+
+    async def _call(self, name: str, arguments: str, context: Context) -> str:
+        try:
+            values = from_json(arguments)
+        except ValueError:
+            values = None
+        if not isinstance(values, dict):
+            raise ToolError("invalid arguments: expected a JSON object")
+        if self._client is None:
+            raise ToolError(f"the MCP server {self._name} is unavailable")
+        try:
+            result = await self._client.call_tool(name, values)
+        except BaseException as error:
+            self._doubt.set()  # Check on the server now. It may have died or hung.
+            if isinstance(error, MCPError):
+                raise ToolError(f"the MCP server {self._name} failed (code {error.code})") from None
+            raise
+        parts = [getattr(part, "text", f"[{part.type} left out]") for part in result.content]
+        text = "\n".join(parts) if parts else to_json(result.structured_content).decode()
+        if result.is_error:
+            raise ToolError(text)
+        return text
+
+
+@asynccontextmanager
+async def open_servers(path: Path, timeout: float, stop: Stop) -> AsyncIterator[dict[str, Tool]]:
+    """Yield the servers' tools. The dict stays up to date as servers come, go and change."""
+    configs = await anyio.to_thread.run_sync(read_config, path)
+    tools: dict[str, Tool] = {}
+    connections = {name: Connection(name, each, timeout, tools) for name, each in configs.items()}
+    with unwrap_single():
+        async with anyio.create_task_group() as group:
+            for name, connection in connections.items():
+                group.start_soon(stop.supervise, f"MCP server {name}", connection.keep_open)
+
+            async def all_tried() -> None:
+                for connection in connections.values():
+                    await connection.tried.wait()
+
+            # So that the first request has its tools, unless a server is slow to start.
+            await stop.allow(_START_WAIT, all_tried, until_request=1)
+            yield tools
+            group.cancel_scope.cancel()

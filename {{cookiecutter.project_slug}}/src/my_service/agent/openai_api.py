@@ -1,0 +1,72 @@
+"""The same agent for OpenAI clients: a second encoding of the same events."""
+
+import os
+import time
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic_core import to_json
+
+from .. import NAME
+from ..concurrency.streams import Producer
+from ..web.problems import ProblemBody
+from ..web.sse import OPENAPI_STREAM, Event, EventStream
+from .contract import TEXT_EVENTS, Agent, Ending
+from .openai_request import CompletionRequest
+from .routes import gather_turn, run_turn
+
+router = APIRouter(tags=["openai"])
+
+_FIELDS = {"token": "content", "reasoning": "reasoning_content"}
+
+
+@router.get("/v1/models")
+async def models() -> dict[str, Any]:
+    model = {"id": NAME, "object": "model", "created": 0, "owned_by": NAME}
+    return {"object": "list", "data": [model]}
+
+
+@router.post("/v1/chat/completions", response_model=dict[str, Any], responses=OPENAPI_STREAM)
+async def completions(body: CompletionRequest, request: Request) -> dict[str, Any] | EventStream:
+    agent: Agent = request.app.state.agent
+    if body.stream:
+        with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        return ChunkStream(partial(run_turn, agent, body.turn(), request), with_usage=with_usage)
+    answer = await gather_turn(agent, body.turn(), request)
+    message = {"role": "assistant", "content": answer.text}
+    choice = {"index": 0, "message": message, "finish_reason": answer.finish_reason}
+    return {**_envelope("chat.completion"), "choices": [choice], "usage": answer.usage}
+
+
+def _envelope(kind: str) -> dict[str, Any]:
+    identifier = f"chatcmpl-{os.urandom(12).hex()}"
+    return {"id": identifier, "object": kind, "created": int(time.time()), "model": NAME}
+
+
+class ChunkStream(EventStream):
+    def __init__(self, produce: Producer[Event], *, with_usage: bool) -> None:
+        super().__init__(produce, frequent=TEXT_EVENTS)
+        self._with_usage = with_usage
+        self._opening = b"data: " + to_json(_envelope("chat.completion.chunk"))[:-1]
+        self._role = {"role": "assistant"}
+
+    def encode(self, event: Event) -> bytes:
+        # Tool events are left out: a client would take them as calls for it to run.
+        field = _FIELDS.get(event.name)
+        return self._chunk({field: event.data["text"]}, None) if field else b""
+
+    def encode_done(self, result: Ending) -> bytes:
+        data = self._chunk({}, result.finish_reason)
+        if self._with_usage:
+            data += b'%b,"choices":[],"usage":%b}\n\n' % (self._opening, to_json(result.usage))
+        return data + b"data: [DONE]\n\n"
+
+    def encode_error(self, problem: ProblemBody) -> bytes:
+        error = {**problem.model_dump(), "message": problem.detail}
+        return b"data: %b\n\n" % to_json({"error": error})
+
+    def _chunk(self, delta: dict[str, str], finish_reason: str | None) -> bytes:
+        choice = {"index": 0, "delta": self._role | delta, "finish_reason": finish_reason}
+        self._role = {}  # The SDK's accumulator needs it exactly once.
+        return b'%b,"choices":[%b]}\n\n' % (self._opening, to_json(choice))

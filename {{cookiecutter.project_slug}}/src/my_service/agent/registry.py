@@ -1,0 +1,85 @@
+"""Make a tool out of a typed async function. pydantic gives its schema and checks its calls."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import ConfigDict, ValidationError, create_model
+
+from ..upstream.client import Upstream
+
+Function = TypeVar("Function", bound=Callable[..., Awaitable[object]])
+
+
+class ToolError(Exception):
+    """The model sees this one's message. Of other errors it learns only that they happened."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """A tool gets this if it has a parameter of this type. Add your own resources to it."""
+
+    sources: Mapping[str, Upstream]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    run: Callable[[str, Context], Awaitable[object]]
+    """Takes the arguments as the model wrote them."""
+    timeout: float | None = None
+    repeatable: bool = False
+
+
+class Registry(dict[str, Tool]):
+    def __call__(
+        self, *, timeout: float | None = None, repeatable: bool = False
+    ) -> Callable[[Function], Function]:
+        """Register a tool. A `repeatable` one is tried again after a transient failure."""
+
+        def register(fn: Function) -> Function:
+            if fn.__name__ in self:
+                raise ValueError(f"there is already a tool named {fn.__name__}")
+            self[fn.__name__] = _from_function(fn, timeout, repeatable)
+            return fn
+
+        return register
+
+
+def _from_function(
+    fn: Callable[..., Awaitable[object]], timeout: float | None, repeatable: bool
+) -> Tool:
+    description = inspect.getdoc(fn)
+    if not description or not inspect.iscoroutinefunction(fn):
+        raise TypeError(f"the tool {fn.__name__} must be an async function with a docstring")
+    hints = get_type_hints(fn, include_extras=True)
+    injected, fields = [], dict[str, Any]()
+    for name, parameter in inspect.signature(fn).parameters.items():
+        if name not in hints:
+            raise TypeError(f"the tool {fn.__name__} needs a type for {name}")
+        if hints[name] is Context:
+            injected.append(name)
+        else:
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[name] = (hints[name], default)
+    model = create_model(fn.__name__, __config__=ConfigDict(extra="forbid"), **fields)
+
+    async def run(arguments: str, context: Context) -> object:
+        try:
+            values = model.model_validate_json(arguments)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise ToolError(f"invalid arguments: {'; '.join(faults)}") from None
+        return await fn(**vars(values), **dict.fromkeys(injected, context))
+
+    return Tool(
+        name=fn.__name__,
+        description=description,
+        parameters=model.model_json_schema(),
+        run=run,
+        timeout=timeout,
+        repeatable=repeatable,
+    )

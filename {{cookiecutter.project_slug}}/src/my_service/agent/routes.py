@@ -1,0 +1,73 @@
+"""`POST /v1/chat`: the agent's events as they are, or gathered into one reply."""
+
+from functools import partial
+from typing import Annotated, Literal
+
+import anyio
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+from ..concurrency.streams import Emit
+from ..telemetry import metrics
+from ..web.exchange import exchange_of
+from ..web.sse import OPENAPI_STREAM, Event, EventStream
+from .contract import TEXT_EVENTS, Agent, Ending, Turn, Usage
+
+router = APIRouter(tags=["agent"])
+
+# The constraint makes pydantic refuse a lone surrogate, which could not be sent on as JSON.
+Text = Annotated[str, Field(min_length=0)]
+
+
+@with_config(extra="forbid")
+class ChatMessage(TypedDict):
+    role: Literal["system", "user", "assistant"]
+    content: Text
+
+
+class ChatRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    stream: bool = False
+
+
+class Answer(BaseModel):
+    text: str
+    finish_reason: str
+    usage: Usage
+
+
+@router.post("/v1/chat", response_model=Answer, responses=OPENAPI_STREAM)
+async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
+    """With `stream`: `token`, `reasoning`, `tool_call`, `tool_result`, then `done` or `error`."""
+    agent: Agent = request.app.state.agent
+    turn = Turn([dict(message) for message in body.messages])
+    if body.stream:
+        return EventStream(partial(run_turn, agent, turn, request), frequent=TEXT_EVENTS)
+    return await gather_turn(agent, turn, request)
+
+
+async def run_turn(agent: Agent, turn: Turn, request: Request, emit: Emit[Event]) -> Ending:
+    waiting = True
+
+    async def time_first_token(event: Event) -> None:
+        nonlocal waiting
+        if waiting and event.name == "token":
+            waiting = False
+            metrics.first_token.observe(anyio.current_time() - exchange_of(request.scope).began)
+        await emit(event)
+
+    return await agent(turn, time_first_token)
+
+
+async def gather_turn(agent: Agent, turn: Turn, request: Request) -> Answer:
+    tokens: list[str] = []
+
+    async def keep_tokens(event: Event) -> None:
+        if event.name == "token":
+            tokens.append(event.data["text"])
+
+    ending = await run_turn(agent, turn, request, keep_tokens)
+    return Answer(text="".join(tokens), finish_reason=ending.finish_reason, usage=ending.usage)

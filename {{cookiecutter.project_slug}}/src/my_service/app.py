@@ -1,0 +1,58 @@
+"""The FastAPI app and its routers. Add yours here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI
+
+from . import NAME, __version__
+from .agent import (
+    openai_api,  # [agent]
+    page,  # [agent]
+)
+from .agent import routes as agent  # [agent]
+from .concurrency.drain import Drain
+from .search import routes as search
+from .settings import Settings
+from .telemetry import routes as operations
+from .web.access import Access
+from .web.exchange import Exchange
+from .web.lifetime import Rules, protect
+from .web.problems import OPENAPI_RESPONSES
+
+# With APP_API_KEYS set, every other path needs a key.
+PUBLIC = {*operations.PATHS, "/docs", "/openapi.json"}
+PUBLIC |= page.PATHS  # [agent]
+
+
+class App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Declare the bearer key, so that /docs offers a place for it."""
+        schema = super().openapi()
+        bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
+        schema.setdefault("components", {})["securitySchemes"] = bearer
+        schema["security"] = [{"bearer": []}, {}]
+        return schema
+
+
+def create_app(settings: Settings, drain: Drain, on_end: Callable[[Exchange], object]) -> FastAPI:
+    app = App(title=NAME, version=__version__, responses=OPENAPI_RESPONSES, redoc_url=None)
+    app.state.settings = settings
+    app.include_router(search.router)
+    app.include_router(agent.router)  # [agent]
+    app.include_router(openai_api.router)  # [agent]
+    app.include_router(page.router)  # [agent]
+    app.include_router(operations.create_router(drain))
+
+    keys = [key.get_secret_value() for key in settings.api_keys]
+    rules = Rules(
+        budget=settings.request_budget,
+        heartbeat=settings.heartbeat,
+        max_body_bytes=settings.max_body_bytes,
+        drain=drain,
+        access=Access(keys=keys, any_host=settings.auth == "none", public=PUBLIC),
+        probes=operations.PATHS,
+        on_end=on_end,
+    )
+    protect(app, rules)
+    return app

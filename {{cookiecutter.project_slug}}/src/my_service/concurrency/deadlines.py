@@ -1,0 +1,130 @@
+"""Two kinds of deadline: a timeout on one call, and a budget on the whole job.
+
+`anyio.fail_after` raises the same `TimeoutError` for both, so a retry loop written for the
+inner one also eats the outer one. Here each has its own type and says which deadline it was.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Self
+
+import anyio
+
+from .arguments import check_duration
+
+
+class BudgetExceeded(Exception):
+    """The whole job ran out of time. Not a `TimeoutError`: retrying cannot help."""
+
+    def __init__(self, name: str, seconds: float) -> None:
+        super().__init__(name, seconds)
+        self.name, self.seconds = name, seconds
+
+    def __str__(self) -> str:
+        return f"{self.name} used up its budget of {self.seconds:g} s"
+
+
+class CallTimeout(TimeoutError):
+    """One call took too long. The job may still have time for something else."""
+
+    def __init__(self, name: str, seconds: float) -> None:
+        super().__init__(f"{name} timed out after {seconds:g} s")
+        self.name, self.seconds = name, seconds
+
+
+_enclosing: ContextVar[tuple["Deadline", ...]] = ContextVar("deadlines", default=())
+
+
+class Deadline:
+    """A cancel scope that raises its own error when, and only when, its own time is up."""
+
+    def __init__(
+        self, seconds: float, name: str, error: type[BudgetExceeded | CallTimeout]
+    ) -> None:
+        check_duration(seconds)
+        self._seconds, self._name, self._error = seconds, name, error
+        self._pauses = 0
+        self._banked = 0.0
+
+    def __enter__(self) -> Self:
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + self._seconds)
+        self._scope.__enter__()
+        self._outer = _enclosing.get()
+        _enclosing.set((*self._outer, self))
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        _enclosing.set(self._outer)
+        if error is not None:
+            # asyncio fires equal timers in any order. The outer deadline must win a tie.
+            for outer in self._outer:
+                if outer._scope.deadline <= anyio.current_time():
+                    outer._scope.cancel()
+        self._scope.__exit__(kind, error, traceback)
+        if self._scope.cancelled_caught:
+            raise self._error(self._name, self._seconds) from error
+
+    def restart(self) -> None:
+        """Start the clock again, which makes this an idle timeout. It may run 2% long."""
+        due = anyio.current_time() + self._seconds
+        if self._scope.deadline < due:  # The slack saves a new timer on nearly every call.
+            self._scope.deadline = due + self._seconds * 0.02
+
+    def _pause(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1:
+            self._banked = self._scope.deadline - anyio.current_time()
+            self._scope.deadline = math.inf
+
+    def _resume(self) -> None:
+        self._pauses -= 1
+        if self._pauses == 0:
+            self._scope.deadline = anyio.current_time() + self._banked
+
+
+def budget(seconds: float, name: str) -> Deadline:
+    """Cancel the block after `seconds`, and raise `BudgetExceeded`."""
+    return Deadline(seconds, name, BudgetExceeded)
+
+
+def call_timeout(seconds: float, name: str) -> Deadline:
+    """Cancel the block after `seconds`, and raise `CallTimeout`."""
+    return Deadline(seconds, name, CallTimeout)
+
+
+def time_left() -> float:
+    """Seconds to the nearest enclosing deadline: `inf` if none, 0 once cancelled."""
+    return max(0.0, anyio.current_effective_deadline() - anyio.current_time())
+
+
+async def stop_if_late() -> None:
+    """Take the cancellation now if a deadline has passed. Call it before any side effect.
+
+    A checkpoint is not enough: after a blocked loop, asyncio lets one pass before the timer.
+    """
+    while time_left() == 0:  # noqa: ASYNC110 (ends at the loop's next timer pass)
+        await anyio.sleep(0.001)
+
+
+@contextmanager
+def paused_call_timeouts() -> Iterator[None]:
+    """Stop the clock of enclosing call timeouts, for a wait that is not the callee's fault.
+
+    Budgets keep running.
+    """
+    timeouts = [each for each in _enclosing.get() if each._error is CallTimeout]
+    for timeout in timeouts:
+        timeout._pause()
+    try:
+        yield
+    finally:
+        for timeout in timeouts:
+            timeout._resume()

@@ -1,0 +1,65 @@
+"""Run one function over many items at once, and leave nothing running afterwards."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from .arguments import check_limit
+from .unwrap import unwrap_single
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+async def fan_out(
+    fn: Callable[[Item], Awaitable[Result]], items: Iterable[Item], *, limit: int
+) -> list[Result]:
+    """Return `fn(item)` for each item, in input order, with at most `limit` tasks at a time.
+
+    The first failure cancels the rest and is raised bare. Failures that land together are
+    raised as a group.
+    """
+    check_limit(limit, "limit")
+    slots = anyio.Semaphore(limit, fast_acquire=True)
+    results: dict[int, Result] = {}
+    started = 0
+
+    async def run(index: int, item: Item) -> None:
+        try:
+            results[index] = await fn(item)
+        except Exception:
+            group.cancel_scope.cancel()  # asyncio would start one more item before it noticed.
+            raise
+        slots.release()
+
+    with unwrap_single():
+        async with anyio.create_task_group() as group:
+            for item in items:
+                # The slot comes first. Taken inside the task, it would bound the calls only,
+                # and a million items would be a million waiting tasks.
+                await slots.acquire()
+                if group.cancel_scope.cancel_called:
+                    break
+                group.start_soon(run, started, item)
+                started += 1
+    await checkpoint_if_cancelled()
+    if len(results) < started:
+        raise RuntimeError("an item was cancelled from outside its task group")
+    return [results[index] for index in range(started)]
+
+
+async def fan_out_settled(
+    fn: Callable[[Item], Awaitable[Result]], items: Iterable[Item], *, limit: int
+) -> list[Result | Exception]:
+    """Like `fan_out`, but a failure takes its item's place. Cancellation still propagates."""
+
+    async def settle(item: Item) -> Result | Exception:
+        try:
+            with unwrap_single():
+                return await fn(item)
+        except Exception as error:
+            return error
+
+    return await fan_out(settle, items, limit=limit)

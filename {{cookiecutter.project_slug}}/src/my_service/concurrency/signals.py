@@ -1,0 +1,95 @@
+"""Turn SIGTERM, Ctrl-C or a crashed background task into one request to stop.
+
+`anyio.open_signal_receiver` hears nothing while the loop is blocked, and nothing on Windows.
+A plain handler runs in both cases, so the watchdog is always armed.
+"""
+
+import logging
+import signal
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Self
+
+import anyio
+
+from .watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+
+class Stop:
+    """Enter it in the main thread, around `anyio.run()`.
+
+    The process is ended by force shortly after `waits + cleanup` seconds from the first
+    request, or `cleanup` seconds from the second. That holds after the block too, because a
+    stuck thread can hang the interpreter's own exit.
+    """
+
+    def __init__(self, *, waits: float, cleanup: float) -> None:
+        self.failed = False
+        """Whether a supervised task ended. The process should then exit non-zero."""
+        self._waits, self._cleanup = waits, cleanup
+        self._requests = 0
+
+    def __enter__(self) -> Self:
+        self._watchdog = Watchdog()
+        self._bell, self._ringer = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ringer.setblocking(False)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self.request())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bell.close()
+        self._ringer.close()
+
+    def request(self) -> None:
+        self._requests += 1
+        self._watchdog.arm(self._cleanup + (self._waits if self._requests == 1 else 0))
+        with suppress(OSError):  # Closed: the loop has already ended.
+            self._ringer.send(b"!")
+
+    async def wait(self) -> None:
+        """Wait for the first request. Only one task may wait, here or in `allow`."""
+        await self._wait_for(1)
+
+    async def allow(
+        self,
+        seconds: float,
+        work: Callable[[], Awaitable[object]] = anyio.sleep_forever,
+        *,
+        until_request: int = 2,
+    ) -> None:
+        """Give `work` up to `seconds`. By default, a second request to stop ends the wait."""
+
+        async def run() -> None:
+            await work()
+            group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            group.cancel_scope.deadline = anyio.current_time() + seconds
+            group.start_soon(run)
+            await self._wait_for(until_request)
+            group.cancel_scope.cancel()
+
+    async def supervise(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
+        """Run a task that should last as long as the process. If it ends, stop gracefully."""
+        try:
+            await task()
+        except Exception:
+            log.exception("background task %s crashed", name)
+        else:
+            if self._requests:
+                return
+            log.error("background task %s ended early", name)
+        self.failed = True
+        if not self._requests:
+            self.request()
+
+    async def _wait_for(self, requests: int) -> None:
+        while self._requests < requests:
+            await anyio.wait_readable(self._bell)
+            with suppress(BlockingIOError):
+                self._bell.recv(64)

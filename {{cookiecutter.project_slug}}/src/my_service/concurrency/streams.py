@@ -1,0 +1,126 @@
+"""A producer in its own task, in place of an async generator.
+
+A generator that yields inside a timeout or task group leaves that scope open around its
+consumer's code. A producer that calls `emit` keeps its scopes in its own task.
+"""
+
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager as Around
+from typing import Generic, Self, TypeVar
+
+import anyio
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from .arguments import check_limit
+from .unwrap import unwrap_single
+
+T = TypeVar("T")
+Emit = Callable[[T], Awaitable[None]]
+Producer = Callable[[Emit[T]], Awaitable[object]]
+
+log = logging.getLogger(__name__)
+
+# A checkpoint on every item would cost more than the item.
+_ITEMS_PER_CHECKPOINT = 256
+
+
+class Stream(Generic[T]):
+    """The consumer's end. Buffered items come first, then the end or the producer's error."""
+
+    def __init__(self, buffer: int, while_full: Callable[[], Around[object]]) -> None:
+        self.result: object = None
+        """What the producer returned, once it has."""
+        self._buffer, self._while_full = buffer, while_full
+        self._items: deque[T] = deque()
+        self._emitted = 0
+        self._ended = False
+        self._error: Exception | None = None
+        self._changed: anyio.Event | None = None
+
+    @property
+    def ready(self) -> bool:
+        """Whether the next read would not have to wait."""
+        return self._ended or bool(self._items)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        if not await self._wait_for_item():
+            raise StopAsyncIteration
+        return self._items.popleft()
+
+    async def take_all(self) -> list[T]:
+        """Wait for an item, and return all that are waiting. An empty list is the end."""
+        await self._wait_for_item()
+        items = list(self._items)
+        self._items.clear()
+        return items
+
+    async def _wait_for_item(self) -> bool:
+        await checkpoint_if_cancelled()
+        while not self.ready:
+            await self._wait_for_change()
+        if not self._items and self._error is not None:
+            error, self._error = self._error, None
+            raise error
+        self._announce_change()  # The caller is about to make room.
+        return bool(self._items)
+
+    async def _emit(self, item: T) -> None:
+        self._emitted += 1
+        if self._emitted % _ITEMS_PER_CHECKPOINT == 0:
+            await checkpoint()
+        while len(self._items) >= self._buffer:
+            with self._while_full():
+                await self._wait_for_change()
+        self._items.append(item)
+        self._announce_change()
+
+    async def _run(self, produce: Producer[T]) -> None:
+        try:
+            with unwrap_single():
+                self.result = await produce(self._emit)
+        except Exception as error:
+            # Raised here, it would cancel the consumer and lose the buffered items.
+            self._error = error
+        self._ended = True
+        self._announce_change()
+
+    async def _wait_for_change(self) -> None:
+        self._changed = self._changed or anyio.Event()
+        await self._changed.wait()
+
+    def _announce_change(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
+
+
+def open_stream(
+    produce: Producer[T], *, buffer: int, while_full: Callable[[], Around[object]] = nullcontext
+) -> AbstractAsyncContextManager[Stream[T]]:
+    """Run `produce(emit)` for the length of the block. Leaving early cancels it, quietly.
+
+    `emit` waits, inside `while_full()`, as long as `buffer` items are unread. The producer's
+    own child tasks may call it too.
+    """
+    check_limit(buffer, "buffer")
+    return _open(Stream(buffer, while_full), produce)
+
+
+@asynccontextmanager
+async def _open(stream: Stream[T], produce: Producer[T]) -> AsyncIterator[Stream[T]]:
+    try:
+        with unwrap_single():
+            async with anyio.create_task_group() as group:
+                group.start_soon(stream._run, produce)
+                yield stream
+                if not stream._ended:
+                    group.cancel_scope.cancel()
+    finally:
+        if stream._error is not None:
+            log.warning("a producer failed after its consumer had left: %r", stream._error)

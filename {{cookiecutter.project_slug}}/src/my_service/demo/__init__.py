@@ -1,0 +1,1 @@
+"""The practice upstream: a real HTTP server with scripted faults, for `demo` and the tests."""

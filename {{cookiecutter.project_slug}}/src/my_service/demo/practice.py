@@ -1,0 +1,64 @@
+"""What `demo` runs against, and what it tells people to try."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from . import (
+    model,  # [agent]
+    sources,
+)
+from .server import PracticeUpstream, Script
+
+# Short enough to watch. A value in the environment still wins.
+_IMPATIENT = {
+    "APP_CALL_TIMEOUT": "2",
+    "APP_REQUEST_BUDGET": "8",
+    "APP_MODEL_IDLE_TIMEOUT": "3",  # [agent]
+}
+
+
+def scripts() -> dict[str, Script]:
+    paths: dict[str, Script] = {f"/{name}": sources.source for name in sources.NAMES}
+    paths[model.PATH] = model.model  # [agent]
+    return paths
+
+
+def settings_for(upstream: PracticeUpstream) -> dict[str, object]:
+    return {
+        "sources": {name: f"{upstream.url}/{name}" for name in sources.NAMES},
+        "model_url": f"{upstream.url}/v1",  # [agent]
+        "model_name": "scripted",  # [agent]
+    }
+
+
+@contextmanager
+def open_practice() -> Iterator[dict[str, object]]:
+    """Yield the settings that point the service at the practice upstream, and at nothing else."""
+    for name, value in _IMPATIENT.items():
+        os.environ.setdefault(name, value)
+    for name in ("APP_SOURCES", "APP_AUDIT_URL"):
+        os.environ.pop(name, None)
+    os.environ.pop("APP_MODEL_API_KEY", None)  # [agent]
+    bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    os.environ["no_proxy"] = bypass if bypass == "*" else f"127.0.0.1,{bypass}"
+    upstream = PracticeUpstream(scripts())
+    with upstream.running():
+        yield settings_for(upstream)
+
+
+def welcome(url: str) -> str:
+    chat = '{"messages": [{"role": "user", "content": "Hi"}], "stream": true}'  # [agent]
+    lines = [
+        f"Demo on {url}. The sources are scripted. Try:",
+        # [agent:start]
+        f"  {url}/  (the chat page; the model is scripted too)",
+        f"  curl -N {url}/v1/chat -H 'content-type: application/json' -d '{chat}'",
+        # [agent:end]
+        f"  curl -N '{url}/v1/search/stream?q=anyio'     # results as they land",
+        f"  curl '{url}/v1/search?q=slow'                # a timeout",
+        f"  curl '{url}/v1/search?q=fail'                # one failure cancels the rest",
+        f"  curl '{url}/v1/search?q=drip&partial=true'   # keep what worked",
+        "Ctrl-C drains. A second Ctrl-C skips the wait.",
+    ]
+    return "\n".join(lines)

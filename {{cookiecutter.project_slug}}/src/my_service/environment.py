@@ -1,0 +1,95 @@
+"""Read the settings from the environment and `.env`, and say in one line what is wrong."""
+
+import difflib
+import io
+import logging
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from dotenv import dotenv_values
+from dotenv.parser import parse_stream
+from pydantic import ValidationError
+
+from .settings import REQUIRED, Settings
+from .web.access import is_loopback
+
+log = logging.getLogger(__name__)
+
+_KNOWN = [f"APP_{name.upper()}" for name in Settings.model_fields]
+
+
+class SettingsError(Exception):
+    """One line that names the setting. It never holds the value, which may be a secret."""
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except OSError as error:
+        raise SettingsError(f"{path}: {error.strerror}") from None
+
+
+def load_dotenv(path: Path = Path(".env")) -> None:
+    """Add the file to the environment, so that HTTPS_PROXY and OTEL_* work from it too."""
+    if not path.is_file():
+        return
+    text = read_text(path)
+    for entry in parse_stream(io.StringIO(text)):
+        # python-dotenv would skip the line, and with it perhaps the API keys.
+        if entry.error or (entry.key and entry.value is None):
+            blank_lines = entry.original.string.removesuffix(entry.original.string.lstrip())
+            line = entry.original.line + blank_lines.count("\n")
+            raise SettingsError(f"{path}, line {line}: expected NAME=value, with quotes closed")
+    for name, value in dotenv_values(stream=io.StringIO(text)).items():
+        os.environ.setdefault(name.upper() if name.upper() in _KNOWN else name, value or "")
+
+
+def load_settings(overrides: Mapping[str, Any] | None = None) -> Settings:
+    for name in os.environ:
+        if name.upper().startswith("APP_") and name.upper() not in _KNOWN:
+            _report_unknown(name)
+    try:
+        settings = Settings(**(overrides or {}))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name, *inside = map(str, fault["loc"])
+        reason = fault["msg"].removeprefix("Value error, ")
+        raise SettingsError(": ".join([f"APP_{name.upper()}", *inside, reason])) from None
+    _check_together(settings)
+    return settings
+
+
+def _report_unknown(name: str) -> None:
+    suffixes = [known[4:] for known in _KNOWN]
+    if close := difflib.get_close_matches(name[4:].upper(), suffixes, n=1, cutoff=0.75):
+        raise SettingsError(f"{name} is not a setting: did you mean APP_{close[0]}?")
+    # Not an error: hosting platforms set names such as APP_ENV for their own use.
+    log.warning("%s is not a setting, and has no effect", name)
+
+
+def _check_together(settings: Settings) -> None:
+    if missing := [f"APP_{name.upper()}" for name in REQUIRED if not getattr(settings, name)]:
+        raise SettingsError(f"{' and '.join(missing)} must be set (`demo` needs no settings)")
+    if settings.auth == "none" and settings.api_keys:
+        raise SettingsError("APP_AUTH=none contradicts APP_API_KEYS: set only one")
+    if not (settings.api_keys or settings.auth == "none" or is_loopback(settings.host)):
+        raise SettingsError(
+            "APP_HOST is not a loopback address: set APP_API_KEYS, or APP_AUTH=none if a gateway "
+            "checks callers"
+        )
+    if settings.backend == "trio":
+        require_extra("trio", "APP_BACKEND")
+
+
+def require_extra(extra: str, setting: str, module: str | None = None) -> None:
+    try:
+        found = find_spec(module or extra)
+    except ModuleNotFoundError:
+        found = None
+    if found is None:
+        raise SettingsError(f"{setting} needs the `{extra}` extra: pip install '.[{extra}]'")

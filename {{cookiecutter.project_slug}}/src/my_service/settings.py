@@ -1,0 +1,131 @@
+"""Every duration and limit, with its reason. Each is read from `APP_<NAME>` or `.env`."""
+
+import json
+from typing import Annotated, Any, Literal
+
+import httpx
+from pydantic import AfterValidator, BeforeValidator, Field, FilePath, SecretStr
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+
+def _check_url(value: str) -> str:
+    try:
+        url = httpx.URL(value)
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or " " in value:
+        raise ValueError("must be a URL that starts with http:// or https://")
+    if (url.port or 0) > 65535:
+        raise ValueError("has a port above 65535")
+    return value
+
+
+def _check_key(key: SecretStr) -> SecretStr:
+    if not all("!" <= character <= "~" for character in key.get_secret_value()):
+        raise ValueError("a key may hold only visible ASCII characters, and no spaces")
+    return key
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("a name is given twice")
+    return dict(pairs)
+
+
+def parse_json(text: object) -> object:
+    try:
+        return json.loads(text, object_pairs_hook=_unique) if isinstance(text, str) else text
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON ({error})") from None
+
+
+def _split(text: object) -> object:
+    if not isinstance(text, str):
+        return text
+    keys = [key.strip() for key in text.split(",") if key.strip()]
+    if not keys or any(character in text for character in "[]\"'"):
+        raise ValueError("must be keys separated by commas, with no quotes or brackets")
+    return keys
+
+
+Url = Annotated[str, AfterValidator(_check_url)]
+Key = Annotated[SecretStr, AfterValidator(_check_key)]
+Timeout = Annotated[float, Field(gt=0, le=1e6)]
+Wait = Annotated[float, Field(ge=0, le=1e6)]
+Limit = Annotated[int, Field(ge=1)]
+
+
+class Settings(BaseSettings):
+    """Durations are seconds. Any timeout is valid beside any other: the earliest one wins."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="APP_",
+        env_ignore_empty=True,
+        str_strip_whitespace=True,
+        hide_input_in_errors=True,
+        frozen=True,
+    )
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    backend: Literal["asyncio", "trio"] = "asyncio"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    # Without keys only loopback is served, unless `auth` is "none": a gateway does the checking.
+    api_keys: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(default_factory=list)
+    auth: Literal["none"] | None = None
+
+    # Name to URL. A source is anything that answers `GET URL?q=...` with JSON.
+    sources: Annotated[dict[str, Url], NoDecode, BeforeValidator(parse_json)] = Field(
+        default_factory=dict, repr=False
+    )
+    # Gets a POST for each finished request, from background workers.
+    audit_url: Url | None = Field(None, repr=False)
+
+    # One whole request, from its first body byte, retries included.
+    request_budget: Timeout = 120
+    # One attempt at an upstream, in total. Well below the budget, so that a fallback has time.
+    call_timeout: Timeout = 10
+    # For each call that is safe to repeat, the first attempt included.
+    max_attempts: Limit = 3
+    # A comment on a quiet stream, because proxies drop those after 30 to 60 s.
+    heartbeat: Timeout = 10
+    # A client that accepts no bytes holds a slot and an upstream call for this long.
+    send_timeout: Timeout = 15
+
+    # In flight. Past it, a quick refusal is better than everyone timing out.
+    max_requests: Limit = 1000
+    # For each upstream, so that a slow one cannot take the connections of another.
+    max_connections: Limit = 1000
+    # A request body, a buffered upstream reply, or one upstream event.
+    max_body_bytes: Limit = 8 * 1024 * 1024
+
+    # Keep serving after the signal while readiness fails, until load balancers have noticed.
+    drain_delay: Wait = 0
+    # Then wait for work in flight. With a delay of 5, all three fit Kubernetes' default 30 s.
+    drain_timeout: Wait = 20
+    # Then cancel it, and allow this much for cleanup.
+    cleanup_timeout: Timeout = 3
+    # [agent:start]
+
+    # An OpenAI-compatible base URL, which usually ends in /v1.
+    model_url: Url | None = Field(None, repr=False)
+    model_name: str | None = None
+    model_api_key: Key | None = None
+    # One attempt at the model, in total: a long answer is normal.
+    model_timeout: Timeout = 90
+    # Without a token. This catches a stalled model long before the total does.
+    model_idle_timeout: Timeout = 30
+    # Model calls for each request, and tool calls for each of those: models do loop.
+    max_steps: Limit = 16
+    max_tool_calls: Limit = 16
+    # A longer tool result is cut, before it fills the model's context.
+    max_tool_result_chars: Limit = 32_000
+    # A JSON file with an `mcpServers` object. Needs the `mcp` extra.
+    mcp_config: FilePath | None = None
+    # [agent:end]
+
+
+# `serve` never falls back to a fake.
+REQUIRED = ("model_url", "model_name")  # [agent]
+# [web only] REQUIRED = ("sources",)

@@ -1,0 +1,1 @@
+"""Logs, metrics and traces. Nothing leaves the process unless it is configured to."""

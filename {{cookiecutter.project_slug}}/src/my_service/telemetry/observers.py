@@ -1,0 +1,76 @@
+"""Turn what the lower layers report into log lines, metrics and spans."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import anyio
+import structlog
+from opentelemetry import propagate, trace
+
+from ..concurrency.deadlines import CallTimeout
+from ..upstream.client import Observer
+from ..upstream.pool import Pool
+from ..web.exchange import Exchange
+from . import metrics, traces
+
+log = structlog.get_logger()
+
+# `labels()` takes a lock and validates its arguments every time.
+_calls, _requests = cache(metrics.calls.labels), cache(metrics.requests.labels)
+_latency = cache(metrics.latency.labels)
+
+
+def request_ended(exchange: Exchange) -> dict[str, Any]:
+    """Write the request's one log line and its metrics, and return the line's fields."""
+    # The route's pattern and not the path, which is unbounded and may hold private text.
+    route = getattr(exchange.scope.get("route"), "path", "none")
+    seconds = anyio.current_time() - exchange.began
+    _requests(route, exchange.outcome).inc()
+    _latency(route).observe(seconds)
+    fields = {
+        "method": exchange.scope["method"],
+        "route": route,
+        "status": exchange.status,
+        "outcome": exchange.outcome,
+        "seconds": round(seconds, 4),
+    }
+    if exchange.problem is not None and exchange.problem.status >= 500:
+        fields["detail"] = exchange.problem.detail
+    log.info("request", **fields)
+    return fields
+
+
+class CallObserver(Observer):
+    def __init__(self) -> None:
+        self._tracer = trace.get_tracer(__name__) if traces.wanted() else None
+
+    @contextmanager
+    def attempt(self, name: str, headers: dict[str, str]) -> Iterator[None]:
+        outcome = "cancelled"
+        span = self._tracer.start_span(name, kind=trace.SpanKind.CLIENT) if self._tracer else None
+        try:
+            if span is None:
+                yield
+            else:  # An error's text may quote a user's, so the span gets only the outcome.
+                with trace.use_span(span, record_exception=False, set_status_on_exception=False):
+                    propagate.inject(headers)
+                    yield
+            outcome = "done"
+        except Exception as error:
+            outcome = "timed_out" if isinstance(error, CallTimeout) else "failed"
+            raise
+        finally:
+            _calls(name, outcome).inc()
+            if span is not None:
+                span.set_attribute("outcome", outcome)
+                if outcome in ("failed", "timed_out"):
+                    span.set_status(trace.StatusCode.ERROR)
+                span.end()
+
+    def retry(self, name: str) -> None:
+        metrics.retries.labels(name).inc()
+
+    def pool(self, name: str, pool: Pool) -> None:
+        metrics.pool_use.labels(name).set_function(lambda: pool.in_use)

@@ -1,0 +1,1 @@
+"""The outbound HTTP client: limits, timeouts, retries and error translation."""

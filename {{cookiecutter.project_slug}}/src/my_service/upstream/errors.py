@@ -1,0 +1,38 @@
+"""One error type for everything that an upstream can do wrong, with no secret in it."""
+
+from collections.abc import Iterable
+
+_REASON_LENGTH = 300
+_ECHO_LENGTH = 12
+
+
+class UpstreamError(Exception):
+    """The message is safe for clients. `reason` is for the log, and may name an address."""
+
+    def __init__(
+        self,
+        upstream: str,
+        what: str,
+        *,
+        reason: str = "",
+        status: int | None = None,
+        transient: bool = False,
+        retry_after: float = 0,
+    ) -> None:
+        super().__init__(f"{upstream} {what}")
+        self.upstream, self.reason, self.status = upstream, reason, status
+        self.transient, self.retry_after = transient, retry_after
+
+
+def scrub(reason: str, *, secrets: Iterable[str], sent: bytes) -> str:
+    """Shorten an upstream's words, and blank any credential or echo of what it was sent."""
+    for secret in secrets:
+        reason = reason.replace(secret, "***")
+    # Echoes come from the start or the end of a request, and this bounds the search.
+    haystack = (sent[:65536] + sent[-65536:]).decode(errors="replace")
+    reason = reason[:_REASON_LENGTH]
+    kept = list(reason)
+    for start in range(len(reason) - _ECHO_LENGTH + 1):
+        if reason[start : start + _ECHO_LENGTH] in haystack:
+            kept[start : start + _ECHO_LENGTH] = "*" * _ECHO_LENGTH
+    return "".join(kept)

@@ -1,0 +1,87 @@
+"""Read an upstream's body within a size limit. httpx's own readers have none."""
+
+import zlib
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, cast
+
+import httpx
+from anyio.lowlevel import checkpoint_if_cancelled
+from pydantic_core import from_json
+
+from ..concurrency.deadlines import Deadline
+from .errors import UpstreamError
+
+_INFLATE_STEP = 65536
+
+
+class Reply:
+    """An upstream's response, valid until the function that it was passed to returns."""
+
+    def __init__(
+        self,
+        response: httpx.Response,
+        *,
+        name: str,
+        max_bytes: int,
+        scrub: Callable[[str], str],
+        idle: Deadline | None,
+    ) -> None:
+        self.status, self.headers = response.status_code, response.headers
+        self.max_bytes = max_bytes
+        self._name, self._scrub, self._idle = name, scrub, idle
+        self._stream = cast(httpx.AsyncByteStream, response.stream)
+        self._chunks = cast(AsyncGenerator[bytes], aiter(self._stream))
+        self._progressed = False
+        compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
+        self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS) if compressed else None
+
+    def error(self, what: str, reason: str = "", *, transient: bool = False) -> UpstreamError:
+        transient = transient and not self._progressed
+        return UpstreamError(self._name, what, reason=self._scrub(reason), transient=transient)
+
+    def progress(self) -> None:
+        """Say that something useful arrived: restart the idle timeout, and rule out a retry."""
+        self._progressed = True
+        if self._idle is not None:
+            self._idle.restart()
+
+    async def receive(self) -> bytes:
+        """The next piece of the body; empty at its end."""
+        # asyncio never gets to cancel a task whose next read is always ready.
+        await checkpoint_if_cancelled()
+        try:
+            if self._inflater is None:
+                return await anext(self._chunks, b"")
+            while True:  # A little at a time: a megabyte on the wire can inflate to a gigabyte.
+                raw = self._inflater.unconsumed_tail
+                if data := self._inflater.decompress(raw, _INFLATE_STEP):
+                    return data
+                if not (raw := await anext(self._chunks, b"")):
+                    return b""
+                if self._inflater.eof:  # zlib would keep all that follows.
+                    raise zlib.error("data after the end of the compressed body")
+                if data := self._inflater.decompress(raw, _INFLATE_STEP):
+                    return data
+        except zlib.error as error:
+            raise self.error("sent a damaged reply", str(error)) from None
+        except Exception as error:  # Each transport lets some errors of its own through.
+            raise self.error("broke off its reply", repr(error), transient=True) from None
+
+    async def read(self) -> bytes:
+        body = bytearray()
+        while chunk := await self.receive():
+            body += chunk
+            if len(body) > self.max_bytes:
+                raise self.error(f"sent a reply of more than {self.max_bytes} bytes")
+        return bytes(body)
+
+    async def json(self) -> Any:
+        body = await self.read()
+        try:
+            return from_json(body, allow_inf_nan=False)
+        except ValueError as error:
+            raise self.error("sent a reply that is not JSON", str(error)) from None
+
+    async def aclose(self) -> None:
+        await self._chunks.aclose()
+        await self._stream.aclose()

@@ -1,0 +1,63 @@
+"""Who may start work. It is decided from the headers, before any of the body is kept."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
+
+from .problems import Problem
+
+
+@lru_cache(maxsize=64)
+def is_loopback(host: str) -> bool:
+    """Whether a host name or address, with or without a port, can only mean this machine."""
+    if host.startswith("["):
+        host = host[1:].partition("]")[0]
+    elif host.count(":") == 1:
+        host = host.partition(":")[0]
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Access:
+    """With keys, every path needs one unless it is `public`, so a new route is born closed."""
+
+    def __init__(
+        self, *, keys: Iterable[str] = (), any_host: bool = False, public: Collection[str] = ()
+    ) -> None:
+        # Digests have one length, so comparing them does not give away a key's length.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._any_host = any_host or bool(self._digests)
+        self._public = frozenset(public)
+
+    def check(self, path: str, headers: Mapping[bytes, bytes]) -> str:
+        """Return a stable id for the caller's key (empty without one), or raise `Problem`."""
+        # A page can point its own DNS name at 127.0.0.1, but it cannot fake this header.
+        if not self._any_host and not is_loopback(headers.get(b"host", b"").decode("latin-1")):
+            raise Problem(403, "forbidden", "without API keys, only loopback names are served")
+        if path in self._public:
+            return ""
+        if self._digests:
+            return self._identify(headers.get(b"authorization", b""))
+        if _is_cross_site(headers):
+            raise Problem(403, "forbidden", "requests from another site's page are refused")
+        return ""
+
+    def _identify(self, authorization: bytes) -> str:
+        scheme, _, key = authorization.partition(b" ")
+        digest = hashlib.sha256(key.strip()).digest()
+        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
+        if not matches or scheme.lower() != b"bearer":
+            challenge = {"www-authenticate": "Bearer"}
+            raise Problem(401, "unauthorized", "a valid bearer key is required", challenge)
+        return digest.hex()
+
+
+def _is_cross_site(headers: Mapping[bytes, bytes]) -> bool:
+    if (site := headers.get(b"sec-fetch-site")) is not None:
+        return site not in (b"same-origin", b"none")
+    origin = headers.get(b"origin")
+    return origin is not None and origin.partition(b"://")[2] != headers.get(b"host")

@@ -1,0 +1,48 @@
+"""Make FastAPI's exception handlers see through groups, and answer with problems."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exception_handlers import (
+    http_exception_handler,
+    request_validation_exception_handler,
+)
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from ..concurrency.unwrap import unwrap_single
+from .exchange import exchange_of
+from .problems import report, worst_leaf
+
+
+def add_handlers(app: FastAPI) -> None:
+    """Handlers that the app has set itself are kept."""
+    app.exception_handlers.setdefault(ExceptionGroup, _unwrap)
+    for kind, default in (
+        (HTTPException, http_exception_handler),
+        (RequestValidationError, request_validation_exception_handler),
+    ):
+        if app.exception_handlers.get(kind) is default:
+            app.add_exception_handler(kind, _as_problem)
+
+
+def has_catch_all(app: FastAPI) -> bool:
+    """Starlette runs such a handler outside all middleware, so the error must travel there."""
+    return Exception in app.exception_handlers or 500 in app.exception_handlers
+
+
+async def _unwrap(request: Request, group: Exception) -> Response:
+    # Starlette consults the handlers twice: around the route, then around the router. What is
+    # raised on the first pass meets its own handler on the second.
+    handled = tuple(
+        kind
+        for kind in request.app.exception_handlers
+        if isinstance(kind, type) and kind is not Exception
+    )
+    worst = worst_leaf(group, lambda leaf: isinstance(leaf, handled))
+    with unwrap_single():
+        raise BaseExceptionGroup("", [worst])
+
+
+async def _as_problem(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code < 400:
+        return Response(status_code=error.status_code, headers=error.headers)
+    return exchange_of(request.scope).response(report(error))

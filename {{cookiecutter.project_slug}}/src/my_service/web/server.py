@@ -1,0 +1,98 @@
+"""Run hypercorn on our own listener, with its shutdown in our hands.
+
+Its `graceful_timeout` is ignored on Python 3.12 and later (pgjones/hypercorn#308), and on 3.11
+it cancels through shields. So it gets no deadline, and `Drain` cancels the requests.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+import hypercorn.protocol
+from hypercorn.config import Config, Sockets
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..concurrency.unwrap import unwrap_single
+from .connections import SLICE, Connections
+
+# Longer than AWS's load balancer (60 s) and Google's (600 s). The side that reuses a
+# connection must be the one that closes it, or some requests become 502s.
+KEEP_ALIVE = 620
+# For a request that is already on its way when the listener closes.
+_LAST_CALL = 0.2
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Raises `OSError` if the address is taken or not this machine's."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=4096)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with suppress(AttributeError, OSError):
+        # Or the kernel takes megabytes, and a slow reader looks stalled while they go out.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, SLICE)
+    listener.setblocking(False)
+    return listener
+
+
+class _Config(Config):
+    backlog = 4096
+    errorlog = logging.getLogger("hypercorn")
+    graceful_timeout = 365 * 24 * 3600
+    include_server_header = False
+
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+
+    def create_sockets(self) -> Sockets:
+        return Sockets([], [self._listener], [])
+
+
+class Server:
+    def __init__(self, app: ASGIApp, listener: socket.socket, send_timeout: float) -> None:
+        self.connections = Connections(keep_alive=KEEP_ALIVE, send_timeout=send_timeout)
+        self._app, self._config = app, _Config(listener)
+        self._closing, self._closed = anyio.Event(), anyio.Event()
+
+    def close_listener(self) -> None:
+        """Accept no more connections, and close each open one when it has nothing to do."""
+        self._closing.set()
+        self.connections.tighten(keep_alive=_LAST_CALL)
+
+    async def wait_closed(self) -> None:
+        await self._closed.wait()
+
+    async def _run(self) -> None:
+        serve: Any
+        if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+            from hypercorn.asyncio import serve
+        else:
+            from hypercorn.trio import serve
+        hypercorn.protocol.H11Protocol = self.connections.create  # type: ignore[attr-defined, assignment]
+        await serve(self._http_only, self._config, shutdown_trigger=self._closing.wait)
+        self._closed.set()
+
+    async def _http_only(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":  # No budget, key or drain would apply to it.
+            await send({"type": "websocket.close"})
+        else:
+            await self._app(scope, receive, send)
+
+
+@asynccontextmanager
+async def open_server(
+    app: ASGIApp, listener: socket.socket, *, send_timeout: float
+) -> AsyncIterator[Server]:
+    """Serve during the block. Leaving it waits for the last connection. One for each process."""
+    server = Server(app, listener, send_timeout)
+    with unwrap_single():
+        async with anyio.create_task_group() as group:
+            group.start_soon(server.connections.sweep)
+            group.start_soon(server._run)  # In this task, a clean stop would exit 1 on 3.11.
+            yield server
+            server.close_listener()
+            await server.wait_closed()
+            group.cancel_scope.cancel()

@@ -1,0 +1,103 @@
+"""A server-sent event response that owns its producer.
+
+`StreamingResponse` never closes its generator, and FastAPI's own SSE ends a failed stream as
+if it had succeeded. This one ends with exactly one `done` or `error` event.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import anyio
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..concurrency.deadlines import paused_call_timeouts
+from ..concurrency.streams import Producer, Stream, open_stream
+from .exchange import exchange_of
+from .problems import ProblemBody, report
+
+_BUFFER = 256
+# After writing a few frequent events, wait this long so that the next ones share a write.
+_LINGER = 0.02
+_FEW = 32
+
+OPENAPI_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+class Event(NamedTuple):
+    name: str
+    data: Any
+    """Anything that pydantic can turn into JSON."""
+
+
+class EventStream(Response):
+    """Send what `produce(emit)` emits, then `done` with whatever it returns.
+
+    The status waits for the first event or heartbeat, so an early failure gets a real one.
+    Override the `encode` methods for another wire format.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self, produce: Producer[Event], *, frequent: Collection[str] = (), status_code: int = 200
+    ) -> None:
+        self.status_code, self.background = status_code, None
+        self.init_headers({"cache-control": "no-store", "x-accel-buffering": "no"})
+        self._produce, self._frequent = produce, frequent
+        self._started = False
+
+    def encode(self, event: Event) -> bytes:
+        if not event.name.isprintable():
+            raise ValueError("an event's name must be one line of text")
+        return b"event: %b\ndata: %b\n\n" % (event.name.encode(), to_json(event.data))
+
+    def encode_done(self, result: Any) -> bytes:
+        return self.encode(Event("done", {} if result is None else result))
+
+    def encode_error(self, problem: ProblemBody) -> bytes:
+        return self.encode(Event("error", problem))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = exchange_of(scope)
+        exchange.encode_error = self.encode_error
+        try:
+            # A full buffer is the client's doing, so it does not count against the upstream.
+            async with open_stream(
+                self._produce, buffer=_BUFFER, while_full=paused_call_timeouts
+            ) as events:
+                await self._relay(events, send, exchange.heartbeat)
+            await self._write(send, self.encode_done(events.result), more=False)
+        except Exception as error:
+            if not self._started:
+                raise
+            await exchange.fail(report(error))
+        else:
+            if self.background is not None:
+                await self.background()
+
+    async def _relay(self, events: Stream[Event], send: Send, heartbeat: float) -> None:
+        heartbeat_due = anyio.current_time() + heartbeat
+        while True:
+            batch = None
+            if events.ready:  # The usual case needs no timer.
+                batch = await events.take_all()
+            else:
+                with anyio.CancelScope(deadline=heartbeat_due):
+                    batch = await events.take_all()
+            if batch == []:
+                return
+            if data := b"".join(map(self.encode, batch)) if batch else b": heartbeat\n\n":
+                await self._write(send, data)
+                heartbeat_due = anyio.current_time() + heartbeat
+            trickle = batch and len(batch) < _FEW and batch[-1].name in self._frequent
+            if trickle and not events.ready:
+                await anyio.sleep(_LINGER)
+
+    async def _write(self, send: Send, data: bytes, *, more: bool = True) -> None:
+        if not self._started:
+            self._started = True
+            start = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **start})
+        await send({"type": "http.response.body", "body": data, "more_body": more})

@@ -15,6 +15,7 @@ from .concurrency.drain import Drain
 from .search import routes as search
 from .settings import Settings
 from .telemetry import routes as operations
+from .telemetry import traces
 from .web.access import Access
 from .web.exchange import Exchange
 from .web.lifetime import Rules, protect
@@ -36,7 +37,13 @@ class App(FastAPI):
 
 
 def create_app(settings: Settings, drain: Drain, on_end: Callable[[Exchange], object]) -> FastAPI:
-    app = App(title=NAME, version=__version__, responses=OPENAPI_RESPONSES, redoc_url=None)
+    app = App(
+        title=NAME,
+        version=__version__,
+        responses=OPENAPI_RESPONSES,
+        redoc_url=None,
+        telemetry={"tracing": traces.wanted(), "metrics": False, "logs": False},
+    )
     app.state.settings = settings
     app.include_router(search.router)
     app.include_router(agent.router)  # [agent]

@@ -45,6 +45,7 @@ async def run(settings: Settings, listener: socket.socket, stop: Stop) -> None:
         }
         app.state.agent = await enter(open_agent(settings, policy, sources, stop))  # [agent]
         gc.freeze()  # What start-up built stays for good, so collections need not walk it.
+        gc.set_threshold(20_000)  # At the default, most collections find only live requests.
 
         log.info("serving", url=url_of(listener), backend=settings.backend)
         async with open_server(app, listener, send_timeout=settings.send_timeout) as server:

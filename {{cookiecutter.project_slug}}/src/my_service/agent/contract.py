@@ -14,8 +14,6 @@ from ..web.sse import Event
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""
 
-TEXT_EVENTS = frozenset({"token", "reasoning"})
-
 
 @dataclass(frozen=True)
 class Turn:

@@ -19,6 +19,10 @@ from .deltas import Assembler, ModelFailed, Step
 
 # A compressing proxy holds tokens back until it has enough of them.
 _HEADERS = {"accept": "text/event-stream", "accept-encoding": "identity"}
+# While tokens trickle in, they are read and sent on a few at a time. A wake-up and a write for
+# each one would cost more than all the rest of the request.
+_HOLD = 0.024
+_TRICKLE = 8192
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ async def read_stream(reply: Reply, emit: Emit[Event]) -> Assembler:
             with anyio.move_on_after(0.05), suppress(UpstreamError):
                 await reply.read()
             return assembler
+        if events and len(chunk) < _TRICKLE:
+            reply.hold(_HOLD)
     if assembler.finish_reason is None:
         raise reply.error("ended its stream before the answer was finished", transient=True)
     return assembler

@@ -12,7 +12,7 @@ from .. import NAME
 from ..concurrency.streams import Producer
 from ..web.problems import ProblemBody
 from ..web.sse import OPENAPI_STREAM, Event, EventStream
-from .contract import TEXT_EVENTS, Agent, Ending
+from .contract import Agent, Ending
 from .openai_request import CompletionRequest
 from .routes import gather_turn, run_turn
 
@@ -46,7 +46,7 @@ def _envelope(kind: str) -> dict[str, Any]:
 
 class ChunkStream(EventStream):
     def __init__(self, produce: Producer[Event], *, with_usage: bool) -> None:
-        super().__init__(produce, frequent=TEXT_EVENTS)
+        super().__init__(produce)
         self._with_usage = with_usage
         self._opening = b"data: " + to_json(_envelope("chat.completion.chunk"))[:-1]
         self._role = {"role": "assistant"}

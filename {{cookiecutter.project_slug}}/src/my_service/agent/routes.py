@@ -12,7 +12,7 @@ from ..concurrency.streams import Emit
 from ..telemetry import metrics
 from ..web.exchange import exchange_of
 from ..web.sse import OPENAPI_STREAM, Event, EventStream
-from .contract import TEXT_EVENTS, Agent, Ending, Turn, Usage
+from .contract import Agent, Ending, Turn, Usage
 
 router = APIRouter(tags=["agent"])
 
@@ -45,7 +45,7 @@ async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
     agent: Agent = request.app.state.agent
     turn = Turn([dict(message) for message in body.messages])
     if body.stream:
-        return EventStream(partial(run_turn, agent, turn, request), frequent=TEXT_EVENTS)
+        return EventStream(partial(run_turn, agent, turn, request))
     return await gather_turn(agent, turn, request)
 
 

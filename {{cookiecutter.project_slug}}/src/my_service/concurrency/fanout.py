@@ -34,18 +34,22 @@ async def fan_out(
             raise
         slots.release()
 
+    await checkpoint_if_cancelled()
     with unwrap_single():
         async with anyio.create_task_group() as group:
             for item in items:
                 # The slot comes first. Taken inside the task, it would bound the calls only,
                 # and a million items would be a million waiting tasks.
-                await slots.acquire()
+                if started < limit:
+                    slots.acquire_nowait()
+                else:
+                    await slots.acquire()
                 if group.cancel_scope.cancel_called:
                     break
                 group.start_soon(run, started, item)
                 started += 1
-    await checkpoint_if_cancelled()
-    if len(results) < started:
+    if len(results) < started or group.cancel_scope.cancel_called:
+        await checkpoint_if_cancelled()
         raise RuntimeError("an item was cancelled from outside its task group")
     return [results[index] for index in range(started)]
 

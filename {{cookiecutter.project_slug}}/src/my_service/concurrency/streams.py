@@ -40,11 +40,6 @@ class Stream(Generic[T]):
         self._error: Exception | None = None
         self._changed: anyio.Event | None = None
 
-    @property
-    def ready(self) -> bool:
-        """Whether the next read would not have to wait."""
-        return self._ended or bool(self._items)
-
     def __aiter__(self) -> Self:
         return self
 
@@ -61,8 +56,9 @@ class Stream(Generic[T]):
         return items
 
     async def _wait_for_item(self) -> bool:
-        await checkpoint_if_cancelled()
-        while not self.ready:
+        if self._items or self._ended:
+            await checkpoint_if_cancelled()
+        while not (self._items or self._ended):
             await self._wait_for_change()
         if not self._items and self._error is not None:
             error, self._error = self._error, None

@@ -101,7 +101,9 @@ class Upstream:
         body = b"" if json is None else to_json(json)
         sent = self._headers | {key.lower(): value for key, value in (headers or {}).items()}
         if body:
-            sent |= {"content-type": "application/json", "content-length": str(len(body))}
+            sent.setdefault("content-type", "application/json")
+        if body or method != "GET":
+            sent["content-length"] = str(len(body))
         attempt = partial(self._attempt, method, self._target(path, params), sent, body, read)
         return await (self._retrier.run(attempt) if repeatable else attempt())
 
@@ -123,12 +125,15 @@ class Upstream:
         with policy.observer.attempt(self.name, headers), call_timeout(policy.timeout, self.name):
             transport = await self._pool.borrow()
             try:
-                await stop_if_late()
-                if (left := time_left()) < math.inf:
+                if (left := time_left()) == 0:
+                    await stop_if_late()
+                if left < math.inf:
                     headers["x-request-timeout-ms"] = str(max(1, round(left * 1000)))
                 if identifier := request_id.get():
                     headers["x-request-id"] = identifier
-                request = httpx.Request(method, url, headers=headers, content=body)
+                # With `stream=`, httpx skips working out the headers that are set already.
+                request = httpx.Request(method, url, headers=headers, stream=httpx.ByteStream(body))
+                request.read()
                 with self._idle_timeout() as idle:
                     result = await self._exchange(transport, request, read, idle)
             except BaseException:

@@ -37,7 +37,10 @@ class Pool:
         return self._size - self._slots.value
 
     async def borrow(self) -> Transport:
-        await self._slots.acquire()
+        if self._slots.value:
+            self._slots.acquire_nowait()
+        else:
+            await self._slots.acquire()
         return self._transport()
 
     def give_back(self, transport: Transport) -> None:

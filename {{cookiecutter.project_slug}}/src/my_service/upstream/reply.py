@@ -31,8 +31,11 @@ class Reply:
         self._name, self._scrub, self._idle = name, scrub, idle
         self._stream = cast(httpx.AsyncByteStream, response.stream)
         self._chunks = cast(AsyncGenerator[bytes], aiter(self._stream))
-        self._progressed = False
-        compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
+        self._progressed, self._reads = False, 0
+        compressed = any(
+            name.lower() == b"content-encoding" and value.lower() in (b"gzip", b"deflate")
+            for name, value in self.headers.raw
+        )
         self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS) if compressed else None
 
     def error(self, what: str, reason: str = "", *, transient: bool = False) -> UpstreamError:
@@ -45,10 +48,19 @@ class Reply:
         if self._idle is not None:
             self._idle.restart()
 
+    def hold(self, seconds: float) -> None:
+        """Leave the socket unread for up to this long, so that small pieces come out together.
+
+        It has no effect on trio, whose transport hands over one piece at a time in any case.
+        """
+        if hold := getattr(self._stream, "hold", None):
+            hold(seconds)
+
     async def receive(self) -> bytes:
         """The next piece of the body; empty at its end."""
-        # asyncio never gets to cancel a task whose next read is always ready.
-        await checkpoint_if_cancelled()
+        self._reads += 1
+        if self._reads % 8 == 0:  # asyncio cannot cancel a task whose next read is always ready.
+            await checkpoint_if_cancelled()
         try:
             if self._inflater is None:
                 return await anext(self._chunks, b"")

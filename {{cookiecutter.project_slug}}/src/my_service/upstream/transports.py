@@ -42,15 +42,9 @@ def tls_context(*, needed: bool) -> ssl.SSLContext:
 
 def shared_transport(tls: ssl.SSLContext, proxy: httpx.Proxy | None) -> httpx.AsyncBaseTransport:
     """For asyncio: any number of connections, on aiohttp's parser and pool."""
-    import aiohttp  # Slow to import, and of no use on trio.
-    from httpx_aiohttp import AiohttpTransport
+    from .aiohttp_transport import AiohttpTransport  # Slow to import, and of no use on trio.
 
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=KEEP_ALIVE),
-        cookie_jar=aiohttp.DummyCookieJar(),  # One user's cookie must not serve the next.
-    )
-    session._retry_connection = False  # It would replay a GET, PUT or DELETE by itself.
-    return AiohttpTransport(verify=tls, proxy=proxy, client=session)
+    return AiohttpTransport(tls, proxy, KEEP_ALIVE)
 
 
 def single_transport(tls: ssl.SSLContext, proxy: httpx.Proxy | None) -> httpx.AsyncBaseTransport:

@@ -3,6 +3,7 @@
 This is the one module that uses hypercorn's internals, which is why its version is capped.
 """
 
+import asyncio
 import math
 import socket
 from contextlib import suppress
@@ -11,7 +12,7 @@ from weakref import WeakSet
 
 import anyio
 import h11
-from hypercorn.events import Closed, Event
+from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import events
 from hypercorn.protocol.h11 import H11Protocol
 
@@ -55,20 +56,18 @@ class Connection(H11Protocol):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.idle_since, self.writing_since = anyio.current_time(), math.inf
-        self._closed = False
+        self._closed = self._sending_head = False
+        self._head = b""
         self._server: Any = self.send.__self__  # type: ignore[attr-defined]
+        self.send = self._send
         # hypercorn's own idle task would hold the socket of a client that has left until the
-        # keep-alive ran out. It calls `restart` and `stop`, below.
-        self._server.idle_task = self
-        if hasattr(self._server, "writer"):
+        # keep-alive ran out. `_send` keeps the time in its place.
+        self._server.idle_task = _NoIdleTask()
+        self._transport: asyncio.WriteTransport | None = None
+        if hasattr(self._server, "writer"):  # Otherwise it is trio.
+            self._transport = transport = self._server.writer.transport
             # Nothing may wait in asyncio's buffer once a write has returned: `abort` drops it.
-            self._server.writer.transport.set_write_buffer_limits(0)
-
-    async def restart(self, *_: object) -> None:
-        self.idle_since = anyio.current_time()
-
-    async def stop(self) -> None:
-        self.idle_since = math.inf
+            transport.set_write_buffer_limits(0)
 
     async def _check_protocol(self, event: h11.Request) -> None:
         """Never switch to HTTP/2: hypercorn buffers its responses without limit."""
@@ -79,41 +78,63 @@ class Connection(H11Protocol):
         await super().handle(event)
 
     async def stream_send(self, event: events.Event) -> None:
-        if self._closed:
-            return
-        pieces = [event]
-        if isinstance(event, events.Body) and len(event.data) > SLICE:
-            starts = range(0, len(event.data), SLICE)
-            pieces = [events.Body(event.stream_id, event.data[at : at + SLICE]) for at in starts]
-        self.writing_since = anyio.current_time()
-        for piece in pieces:
-            # A write that is cancelled half-way corrupts the reply. The sweep is its bound.
-            with anyio.CancelScope(shield=True):  # noqa: SCOPE1
-                await super().stream_send(piece)
+        if isinstance(event, events.StreamClosed):
+            with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the sweep is its bound)
+                await super().stream_send(event)
+        elif not self._closed:
+            self._sending_head = isinstance(event, events.Response)
+            await super().stream_send(event)
+
+    async def _send(self, event: Event) -> None:
+        if isinstance(event, RawData):
+            data, self._head = self._head + event.data, b""
+            if self._sending_head:  # It shares the body's write.
+                self._head, self._sending_head = data, False
+            elif data and (rest := self._write_at_once(data)) is not None:
+                await self._write(rest)
+        elif isinstance(event, Updated):
+            self.idle_since = anyio.current_time() if event.idle else math.inf
+        else:
+            await self._note_closed()
+            await self._server.protocol_send(event)
+
+    def _write_at_once(self, data: bytes) -> bytes | None:
+        """The usual case, with no lock, shield or clock. Returns what is left to wait for."""
+        transport = self._transport
+        if transport is None or len(data) > SLICE or transport.is_closing():
+            return data
+        transport.write(data)
+        return b"" if transport.get_write_buffer_size() else None
+
+    async def _write(self, data: bytes) -> None:
+        for start in range(0, len(data) or 1, SLICE):
+            if start == 0 or time_left() > 0:  # Once cancelled, the rest shares one timeout.
+                self.writing_since = anyio.current_time()
+            # A write that is cancelled half-way would corrupt the reply.
+            with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the sweep is its bound)
+                await self._server.protocol_send(RawData(data[start : start + SLICE]))
             if self._closed:
                 return
-            if len(pieces) > 1 and time_left() > 0:
-                self.writing_since = anyio.current_time()
         self.writing_since = math.inf
-
-    async def _maybe_recycle(self) -> None:
-        await super()._maybe_recycle()
-        if self.connection.our_state in (h11.DONE, h11.MUST_CLOSE, h11.SEND_BODY):
-            await self._note_closed()
 
     async def _note_closed(self) -> None:
         self._closed = True
-        # What is still buffered gets one send timeout to leave.
-        self.writing_since = min(self.writing_since, anyio.current_time())
-        # A reader that is paused on a pipelined request would wait for ever.
+        # A reader that is paused on a pipelined request would otherwise wait for ever.
         self.connection = h11.Connection(h11.SERVER)
         await self.can_read.set()
 
     def abort(self) -> None:
         """Close the socket under hypercorn, which then tells the request that its client left."""
         self.idle_since = self.writing_since = math.inf
-        if hasattr(self._server, "writer"):  # asyncio
-            self._server.writer.transport.abort()
+        if self._transport is not None:
+            self._transport.abort()
         else:
             with suppress(OSError):
                 self._server.stream.socket.shutdown(socket.SHUT_RDWR)
+
+
+class _NoIdleTask:
+    async def restart(self, *_: object) -> None:
+        pass
+
+    stop = restart

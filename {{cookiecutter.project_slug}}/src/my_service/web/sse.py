@@ -4,7 +4,8 @@
 if it had succeeded. This one ends with exactly one `done` or `error` event.
 """
 
-from collections.abc import Collection
+import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
@@ -13,14 +14,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..concurrency.deadlines import paused_call_timeouts
-from ..concurrency.streams import Producer, Stream, open_stream
+from ..concurrency.streams import Emit, Producer, open_stream
 from .exchange import exchange_of
 from .problems import ProblemBody, report
 
 _BUFFER = 256
-# After writing a few frequent events, wait this long so that the next ones share a write.
-_LINGER = 0.02
-_FEW = 32
 
 OPENAPI_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
@@ -40,12 +38,10 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(
-        self, produce: Producer[Event], *, frequent: Collection[str] = (), status_code: int = 200
-    ) -> None:
+    def __init__(self, produce: Producer[Event], *, status_code: int = 200) -> None:
         self.status_code, self.background = status_code, None
         self.init_headers({"cache-control": "no-store", "x-accel-buffering": "no"})
-        self._produce, self._frequent = produce, frequent
+        self._produce = produce
         self._started = False
 
     def encode(self, event: Event) -> bytes:
@@ -62,12 +58,16 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = exchange_of(scope)
         exchange.encode_error = self.encode_error
+        produce = partial(self._produce_with_heartbeats, exchange.heartbeat)
         try:
             # A full buffer is the client's doing, so it does not count against the upstream.
             async with open_stream(
-                self._produce, buffer=_BUFFER, while_full=paused_call_timeouts
+                produce, buffer=_BUFFER, while_full=paused_call_timeouts
             ) as events:
-                await self._relay(events, send, exchange.heartbeat)
+                while batch := await events.take_all():
+                    pieces = [self.encode(each) if each else b": heartbeat\n\n" for each in batch]
+                    if data := b"".join(pieces):
+                        await self._write(send, data)
             await self._write(send, self.encode_done(events.result), more=False)
         except Exception as error:
             if not self._started:
@@ -77,25 +77,24 @@ class EventStream(Response):
             if self.background is not None:
                 await self.background()
 
-    async def _relay(self, events: Stream[Event], send: Send, heartbeat: float) -> None:
-        heartbeat_due = anyio.current_time() + heartbeat
-        while True:
-            batch = None
-            if events.ready:  # The usual case needs no timer.
-                batch = await events.take_all()
-            else:
-                with anyio.CancelScope(deadline=heartbeat_due):
-                    batch = await events.take_all()
-            if batch == []:
-                return
-            if data := b"".join(map(self.encode, batch)) if batch else b": heartbeat\n\n":
-                await self._write(send, data)
-                heartbeat_due = anyio.current_time() + heartbeat
-            trickle = batch and len(batch) < _FEW and batch[-1].name in self._frequent
-            if trickle and not events.ready:
-                await anyio.sleep(_LINGER)
+    async def _produce_with_heartbeats(self, interval: float, emit: Emit[Event | None]) -> object:
+        async def beat() -> None:
+            while True:
+                quiet_since = self._last_write
+                await anyio.sleep(max(0, quiet_since + interval - time.monotonic()))
+                if self._last_write == quiet_since:
+                    self._last_write = time.monotonic()
+                    await emit(None)
+
+        self._last_write = time.monotonic()
+        async with anyio.create_task_group() as group:
+            group.start_soon(beat)
+            result = await self._produce(emit)
+            group.cancel_scope.cancel()
+        return result
 
     async def _write(self, send: Send, data: bytes, *, more: bool = True) -> None:
+        self._last_write = time.monotonic()
         if not self._started:
             self._started = True
             start = {"status": self.status_code, "headers": self.raw_headers}

@@ -1,0 +1,1 @@
+"""The same service, as a careful user would write it on FastAPI and uvicorn."""

@@ -1,0 +1,81 @@
+"""An httpx transport on aiohttp's parser and connection pool, for asyncio.
+
+The httpx-aiohttp package does the same job in general. This one does only what `Upstream`
+needs, at less cost for each call, and can leave a socket unread for a moment (`hold`).
+"""
+
+import asyncio
+import ssl
+from base64 import b64encode
+from typing import Self
+
+import aiohttp
+import httpx
+import yarl
+
+
+class AiohttpTransport(httpx.AsyncBaseTransport):
+    def __init__(self, tls: ssl.SSLContext, proxy: httpx.Proxy | None, keep_alive: float) -> None:
+        self._proxy = yarl.URL(str(proxy.url)) if proxy else None
+        self._proxy_headers = {}
+        self._held: list[asyncio.Transport] = []
+        if proxy and proxy.raw_auth:
+            login = b64encode(b":".join(proxy.raw_auth)).decode()
+            self._proxy_headers["proxy-authorization"] = f"Basic {login}"
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=keep_alive),
+            cookie_jar=aiohttp.DummyCookieJar(),  # One user's cookie must not serve the next.
+            timeout=aiohttp.ClientTimeout(),  # None: cancel scopes do that.
+            auto_decompress=False,
+        )
+        self._session._retry_connection = False  # It would replay a GET, PUT or DELETE by itself.
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        headers = {name.decode(): value.decode() for name, value in request.headers.raw}
+        # A plain request is read by the proxy. In a tunnel, only the CONNECT is.
+        tunnel = request.url.scheme == "https"
+        response = await self._session.request(
+            request.method,
+            yarl.URL(str(request.url), encoded=True),
+            headers=headers if tunnel else headers | self._proxy_headers,
+            data=request.content or None,
+            allow_redirects=False,
+            proxy=self._proxy,
+            proxy_headers=self._proxy_headers if tunnel else None,
+        )
+        body = Body(response, self._held)
+        return httpx.Response(response.status, headers=response.raw_headers, stream=body)
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+
+class Body(httpx.AsyncByteStream):
+    def __init__(self, response: aiohttp.ClientResponse, held: list[asyncio.Transport]) -> None:
+        self._response, self._held = response, held
+
+    def __aiter__(self) -> Self:  # type: ignore[override]
+        return self
+
+    async def __anext__(self) -> bytes:
+        if data := await self._response.content.readany():
+            return data
+        raise StopAsyncIteration
+
+    def hold(self, seconds: float) -> None:
+        connection = self._response.connection
+        if connection and (socket := connection.transport) and socket.is_reading():
+            socket.pause_reading()
+            # Holds end together, so that one wake-up of the process serves every stream.
+            if not self._held:
+                asyncio.get_running_loop().call_later(seconds, self._end_holds)
+            self._held.append(socket)
+
+    def _end_holds(self) -> None:
+        for socket in self._held:
+            if not socket.is_closing():
+                socket.resume_reading()
+        self._held.clear()
+
+    async def aclose(self) -> None:
+        self._response.release()  # This closes the connection unless the body is complete.

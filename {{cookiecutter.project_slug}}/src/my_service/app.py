@@ -6,10 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from . import NAME, __version__
-from .agent import (
-    openai_api,  # [agent]
-    page,  # [agent]
-)
+from .agent import openai_api, page  # [agent]
 from .agent import routes as agent  # [agent]
 from .concurrency.drain import Drain
 from .search import routes as search
@@ -59,6 +56,7 @@ def create_app(settings: Settings, drain: Drain, on_end: Callable[[Exchange], ob
         drain=drain,
         access=Access(keys=keys, any_host=settings.auth == "none", public=PUBLIC),
         probes=operations.PATHS,
+        problem_formats=openai_api.PROBLEM_FORMATS,  # [agent]
         on_end=on_end,
     )
     protect(app, rules)

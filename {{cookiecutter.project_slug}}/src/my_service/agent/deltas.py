@@ -92,6 +92,8 @@ class Step:
 @dataclass
 class _Draft:
     id: str
+    maybe_echo: bool
+    """It repeats the call before it. Unless it gets arguments, that is all that it is."""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
 
@@ -140,7 +142,9 @@ class Assembler:
                 return
             if len(self._drafts) == _MAX_CALLS:
                 raise ValueError(f"more than {_MAX_CALLS} tool calls")
-            draft = _Draft(given_id)
+            draft = _Draft(
+                given_id, bool(draft and draft.name == name and given_id in ("", draft.id))
+            )
             self._drafts.append(draft)
         self._latest[index] = draft
         if name and not draft.name:
@@ -155,6 +159,8 @@ class Assembler:
         calls = []
         # If the model was cut off, its last call is incomplete, and so is its plan.
         for draft in [] if reason in ("length", "content_filter") else self._drafts:
+            if draft.maybe_echo and not draft.arguments:
+                continue
             unique = draft.id and draft.id not in taken_ids
             call_id = draft.id if unique else f"call_{os.urandom(8).hex()}"
             taken_ids.add(call_id)

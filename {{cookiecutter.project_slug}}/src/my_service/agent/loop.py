@@ -39,9 +39,10 @@ class Loop:
         refusal = ToolResult("failed", f"Error: not run, only {len(allowed)} calls fit one step")
 
         async def use(call: ToolCall) -> Message:
-            await emit(Event("tool_call", call))
             result = await self.run_tool(call) if call.id in allowed else refusal
             await emit(Event("tool_result", {"id": call.id, "name": call.name, **vars(result)}))
             return {"role": "tool", "tool_call_id": call.id, "content": result.content}
 
+        for call in calls:
+            await emit(Event("tool_call", call))
         return await fan_out(use, calls, limit=self.max_tool_calls)

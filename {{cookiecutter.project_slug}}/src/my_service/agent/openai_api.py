@@ -21,6 +21,15 @@ router = APIRouter(tags=["openai"])
 _FIELDS = {"token": "content", "reasoning": "reasoning_content"}
 
 
+def _with_error(problem: ProblemBody) -> dict[str, Any]:
+    """The problem, and the `error` object that OpenAI clients read."""
+    error = {"message": problem.detail, "type": problem.code, "code": problem.code}
+    return {**problem.model_dump(), "error": error}
+
+
+PROBLEM_FORMATS = dict.fromkeys(["/v1/models", "/v1/chat/completions"], _with_error)
+
+
 @router.get("/v1/models")
 async def models() -> dict[str, Any]:
     model = {"id": NAME, "object": "model", "created": 0, "owned_by": NAME}
@@ -63,8 +72,7 @@ class ChunkStream(EventStream):
         return data + b"data: [DONE]\n\n"
 
     def encode_error(self, problem: ProblemBody) -> bytes:
-        error = {**problem.model_dump(), "message": problem.detail}
-        return b"data: %b\n\n" % to_json({"error": error})
+        return b"data: %b\n\n" % to_json(_with_error(problem))
 
     def _chunk(self, delta: dict[str, str], finish_reason: str | None) -> bytes:
         choice = {"index": 0, "delta": self._role | delta, "finish_reason": finish_reason}

@@ -4,10 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import (
-    model,  # [agent]
-    sources,
-)
+from . import sources
+from .model import PATH, model  # [agent]
 from .server import PracticeUpstream, Script
 
 # Short enough to watch. A value in the environment still wins.
@@ -20,7 +18,7 @@ _IMPATIENT = {
 
 def scripts() -> dict[str, Script]:
     paths: dict[str, Script] = {f"/{name}": sources.source for name in sources.NAMES}
-    paths[model.PATH] = model.model  # [agent]
+    paths[PATH] = model  # [agent]
     return paths
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel
 
 from ..concurrency.fanout import fan_out, fan_out_settled
@@ -47,7 +47,7 @@ async def search(sources: Sources, q: Text, partial: bool = False) -> Found:
     return found
 
 
-@router.get("/v1/search/stream", response_class=EventStream, responses=OPENAPI_STREAM)
+@router.get("/v1/search/stream", response_class=Response, responses=OPENAPI_STREAM)
 async def search_stream(sources: Sources, q: Text) -> EventStream:
     """A `result` event for each source as it lands. One failure ends the stream with `error`."""
 

@@ -53,12 +53,30 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
 class Body(httpx.AsyncByteStream):
     def __init__(self, response: aiohttp.ClientResponse, held: list[asyncio.Transport]) -> None:
         self._response, self._held = response, held
+        # After a malformed chunk, aiohttp closes the socket and never wakes the body's reader.
+        protocol = response.connection.protocol if response.connection else None
+        self._lost = protocol.closed if protocol else None
+        if self._lost is not None:
+            self._lost.remove_done_callback(_mark_as_seen)
+            self._lost.add_done_callback(_mark_as_seen)
+            self._lost.add_done_callback(self._fail_if_incomplete)
+        elif protocol is not None:
+            self._fail_if_incomplete()
 
-    def __aiter__(self) -> Self:  # type: ignore[override]
+    def _fail_if_incomplete(self, *_: object) -> None:
+        content = self._response.content
+        if not (content.is_eof() or content.exception()):
+            content.set_exception(aiohttp.ClientPayloadError("the body is malformed"))
+
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
-        if data := await self._response.content.readany():
+        content = self._response.content
+        # After a cut, aiohttp raises at once and drops what arrived just before it.
+        if content.exception() and (data := content._read_nowait(-1)):
+            return data
+        if data := await content.readany():
             return data
         raise StopAsyncIteration
 
@@ -78,4 +96,12 @@ class Body(httpx.AsyncByteStream):
         self._held.clear()
 
     async def aclose(self) -> None:
+        if self._lost is not None:
+            self._lost.remove_done_callback(self._fail_if_incomplete)
         self._response.release()  # This closes the connection unless the body is complete.
+
+
+def _mark_as_seen(future: asyncio.Future[None]) -> None:
+    """Or asyncio logs the error with which a connection was lost, long after its last use."""
+    if not future.cancelled():
+        future.exception()

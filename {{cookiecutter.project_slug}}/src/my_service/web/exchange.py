@@ -36,6 +36,7 @@ class Exchange:
         """Around the app. Cancelled when the client leaves or sends too much."""
         self.encode_error: Callable[[ProblemBody], bytes] | None = None
         """Set by a streaming response: how to report an error once the status has gone out."""
+        self.format_problem: Callable[[ProblemBody], object] = lambda problem: problem
         self._receive, self._send, self._drain = receive, send, drain
         self._body: list[bytes] | None = []
         self._has_body = b"transfer-encoding" in self.headers or b"content-length" in self.headers
@@ -113,7 +114,7 @@ class Exchange:
 
     def response(self, problem: Problem) -> Response:
         self.problem = problem
-        body = to_json(problem.body(self.request_id), fallback=str)
+        body = to_json(self.format_problem(problem.body(self.request_id)), fallback=str)
         return Response(body, problem.status, problem.headers, MEDIA_TYPE)
 
 

@@ -1,7 +1,7 @@
 """Give every request a budget, and end its work when its client leaves or the service stops."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import anyio
@@ -15,7 +15,7 @@ from ..upstream.context import request_id
 from .access import Access
 from .exchange import Exchange, too_large
 from .handlers import add_handlers, has_catch_all
-from .problems import Problem, report
+from .problems import Problem, ProblemBody, report
 
 # For a server with no send timeout of its own: a stalled client must not hold the last word.
 _LAST_WORD_TIMEOUT = 30
@@ -30,6 +30,8 @@ class Rules:
     access: Access | None = None
     probes: Collection[str] = ()
     """Paths that are never shed, drained or passed to `on_end`."""
+    problem_formats: Mapping[str, Callable[[ProblemBody], object]] = field(default_factory=dict)
+    """For paths whose clients look for an error in a shape of their own."""
     on_end: Callable[[Exchange], object] = lambda exchange: None
 
 
@@ -49,6 +51,7 @@ class RequestLifetime:
             return
         rules = self._rules
         exchange = Exchange(scope, receive, send, drain=rules.drain, heartbeat=rules.heartbeat)
+        exchange.format_problem = rules.problem_formats.get(scope["path"], exchange.format_problem)
         token = request_id.set(exchange.request_id)
         try:
             with unwrap_single():

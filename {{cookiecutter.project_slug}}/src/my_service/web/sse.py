@@ -43,6 +43,7 @@ class EventStream(Response):
         self.init_headers({"cache-control": "no-store", "x-accel-buffering": "no"})
         self._produce = produce
         self._started = False
+        self._last_write = time.monotonic()
 
     def encode(self, event: Event) -> bytes:
         if not event.name.isprintable():
@@ -86,7 +87,6 @@ class EventStream(Response):
                     self._last_write = time.monotonic()
                     await emit(None)
 
-        self._last_write = time.monotonic()
         async with anyio.create_task_group() as group:
             group.start_soon(beat)
             result = await self._produce(emit)

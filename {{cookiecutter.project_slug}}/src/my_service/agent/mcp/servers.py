@@ -133,10 +133,11 @@ class Connection:
             raise ToolError(f"the MCP server {self._name} is unavailable")
         try:
             result = await self._client.call_tool(name, values)
-        except BaseException as error:
-            self._doubt.set()  # Check on the server now. It may have died or hung.
-            if isinstance(error, MCPError):
-                raise ToolError(f"the MCP server {self._name} failed (code {error.code})") from None
+        except MCPError as error:
+            self._doubt.set()  # Check on the server now: it may have died.
+            raise ToolError(f"the MCP server {self._name} failed (code {error.code})") from None
+        except anyio.get_cancelled_exc_class():
+            self._doubt.set()  # It may have hung.
             raise
         parts = [getattr(part, "text", f"[{part.type} left out]") for part in result.content]
         text = "\n".join(parts) if parts else to_json(result.structured_content).decode()

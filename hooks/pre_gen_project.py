@@ -1,0 +1,42 @@
+"""Refuse a name that cannot become a package. cookiecutter then removes the folder."""
+
+import json
+import keyword
+import re
+import sys
+
+# As JSON in a raw string, an answer cannot break out of it, whatever it holds.
+SLUG = json.loads(r"""[{{ cookiecutter.project_slug | tojson }}]""")[0]
+
+# The standard library of other supported Pythons, and folders of the project itself.
+RESERVED = """
+aifc annotationlib asynchat asyncore audioop cgi cgitb chunk compression crypt distutils imghdr imp
+lib2to3 mailcap msilib nis nntplib ossaudiodev pipes smtpd sndhdr spwd sunau telnetlib test uu
+xdrlib conftest deploy pip python python3 scripts setuptools src tests uv
+"""
+# Import and distribution names of all that a project can install. A test keeps this complete.
+DEPENDENCIES = """
+"""
+
+
+def objection(slug: str) -> str | None:
+    package = slug.replace("-", "_")
+    if not re.search("[A-Za-z0-9]", slug):
+        return "it has no letters"
+    if slug[0].isdigit():
+        return "a package cannot start with a digit"
+    if not re.fullmatch("[a-z][a-z0-9]*(-[a-z0-9]+)*", slug):
+        return "it may hold only lower-case letters and digits, with single hyphens between"
+    if len(slug) > 63:
+        return "it is longer than the 63 characters that Kubernetes allows"
+    if keyword.iskeyword(package):
+        return "it is a Python keyword"
+    if package in sys.stdlib_module_names or package in RESERVED.split():
+        return "it would shadow the standard library, or a tool or folder of the project"
+    if package in DEPENDENCIES.split():
+        return "it would shadow a dependency"
+    return None
+
+
+if __name__ == "__main__" and (reason := objection(SLUG)):
+    sys.exit(f"Cannot name a project {SLUG!a}: {reason}. Choose another name.")

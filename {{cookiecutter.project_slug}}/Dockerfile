@@ -1,0 +1,20 @@
+FROM python:3.13-slim AS build
+# For example: --build-arg EXTRAS="--extra otel"
+ARG EXTRAS=""
+ENV UV_PROJECT_ENVIRONMENT=/opt/venv UV_COMPILE_BYTECODE=1
+WORKDIR /build
+RUN pip install --no-cache-dir uv
+COPY pyproject.toml uv.lock* README.md ./
+RUN uv sync --no-dev --no-install-project $EXTRAS
+COPY src ./src
+RUN uv sync --no-dev --no-editable $EXTRAS
+
+FROM python:3.13-slim
+COPY --from=build /opt/venv /opt/venv
+# On this address the service refuses to start without APP_API_KEYS or APP_AUTH=none.
+ENV APP_HOST=0.0.0.0
+USER 10001:10001
+EXPOSE 8000
+# No shell: the service is PID 1, and gets SIGTERM itself.
+ENTRYPOINT ["/opt/venv/bin/my-service"]
+CMD ["serve"]

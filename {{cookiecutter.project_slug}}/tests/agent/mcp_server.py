@@ -1,0 +1,46 @@
+"""A real MCP server for the tests. With a port it speaks streamable HTTP, and otherwise stdio."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import anyio
+from mcp.server import MCPServer
+
+server = MCPServer("practice", log_level="CRITICAL")
+
+
+@server.tool()
+async def add(a: int, b: int) -> int:
+    """Add."""
+    return a + b
+
+
+@server.tool()
+async def wait(marker: str) -> None:
+    """Wait until cancelled."""
+    try:
+        open(f"{marker}.started", "w").close()  # noqa: ASYNC230
+        await anyio.sleep_forever()
+    finally:
+        open(f"{marker}.cancelled", "w").close()  # noqa: ASYNC230
+
+
+@server.tool()
+async def die() -> None:
+    """Exit."""
+    os._exit(1)
+
+
+@server.tool()
+async def freeze() -> None:
+    """Start a child, then ignore everything."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.run(["sleep", "60"])  # noqa: ASYNC221
+
+
+if len(sys.argv) > 1:
+    server.run("streamable-http", port=int(sys.argv[1]))
+else:
+    server.run()

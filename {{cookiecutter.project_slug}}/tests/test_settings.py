@@ -1,0 +1,84 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from my_service.environment import SettingsError, load_dotenv, load_settings
+from my_service.settings import Settings
+
+CLEAN = 'APP_SOURCES={"a": "http://127.0.0.1:1/é"}\nAPP_API_KEYS=k1,k2\nAPP_CALL_TIMEOUT=2.5\n'
+CLEAN += "APP_MODEL_URL=http://127.0.0.1:1/v1\nAPP_MODEL_NAME=m\n"  # [agent]
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    def load(content, **environment):
+        monkeypatch.setattr(os, "environ", environment)
+        (tmp_path / ".env").write_bytes(content.encode() if isinstance(content, str) else content)
+        load_dotenv(tmp_path / ".env")
+        return load_settings()
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        CLEAN.replace("=", " = ").replace("\n", "  \n\n").replace("k1,", "k1, "),
+        re.sub("=(.*)", r"='\1'", CLEAN),
+        re.sub("=(.*)", r'="\1"', CLEAN.replace('"', r"\"")),
+        CLEAN.replace("APP_", "export APP_").replace("2.5", "2.5 # seconds"),
+        CLEAN.replace("APP_CALL_TIMEOUT", "app_call_timeout"),
+        CLEAN + "APP_PORT=\nAPP_AUDIT_URL=\nOTHER_TOOL=1",
+    ],
+    ids=["crlf", "bom", "spaces", "single", "double", "shell", "lower", "empty"],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
+    settings = load(saved)
+    assert (settings.sources, settings.call_timeout) == ({"a": "http://127.0.0.1:1/é"}, 2.5)
+    assert settings == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("APP_CALL_TIMEOUT=0", "APP_CALL_TIMEOUT: "),
+        ("APP_CALL_TIMEOUT=nan", "APP_CALL_TIMEOUT: "),
+        ("APP_CALL_TIMEOUT=2,5", "APP_CALL_TIMEOUT: "),
+        ("APP_CALL_TIMEOT=3", "did you mean APP_CALL_TIMEOUT"),
+        ("APP_API_KEY=secret", "did you mean APP_API_KEYS"),
+        ("APP_API_KEYS=,", "APP_API_KEYS: "),
+        ("APP_API_KEYS=secret other", "APP_API_KEYS: "),
+        ('APP_API_KEYS="secret', "expected NAME=value"),
+        ("APP_API_KEYS: secret", "expected NAME=value"),
+        ("APP_SOURCES={'a': 'secret'}", "APP_SOURCES: not valid JSON"),
+        ('APP_SOURCES={"a": "user:secret@host"}', "APP_SOURCES: a: must be a URL"),
+        ('APP_SOURCES={"a": "http://a", "a": "http://b"}', "given twice"),
+        ("APP_AUTH=none", "contradicts"),
+    ],
+)
+def test_a_mistake_is_named_without_its_value(load, line, words):
+    with pytest.raises(SettingsError, match=words) as caught:
+        load(CLEAN + line)
+    assert "secret" not in str(caught.value)
+
+
+def test_utf_16_is_named(load):
+    with pytest.raises(SettingsError, match="save it as UTF-8"):
+        load(CLEAN.encode("utf-16"))
+
+
+def test_the_environment_wins_and_a_foreign_name_is_only_a_warning(load, caplog):
+    assert load(CLEAN, APP_CALL_TIMEOUT="7", APP_ENV="production").call_timeout == 7
+    assert "APP_ENV is not a setting" in caplog.text
+
+
+def test_the_example_file_lists_every_setting_with_its_default(load):
+    example = (Path(__file__).parents[1] / ".env.example").read_text(encoding="utf-8")
+    names = set(re.findall(r"\bAPP_(\w+)=", example))
+    assert names == {name.upper() for name in Settings.model_fields}
+    defaults = re.sub("(?m)^# APP_", "APP_", example.partition("# Defaults")[2].partition("\n")[2])
+    assert load(f"{defaults}\n{CLEAN}") == load(CLEAN)

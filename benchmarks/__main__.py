@@ -98,7 +98,9 @@ def main() -> None:
     if unknown := set(options.work) - set(everything):
         parser.error(f"no such work: {' '.join(unknown)}")
 
-    resource.setrlimit(resource.RLIMIT_NOFILE, (10240, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (10240, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
     servers.pin(os.getpid(), under_test=False)
     print(f"| Work | Server | Its CPU over ours | {' | '.join(COLUMNS.values())} |")
     print("|---|---|" + "--:|" * (len(COLUMNS) + 1))

@@ -21,9 +21,10 @@ def draw(results: dict[str, dict[str, dict[str, float]]]) -> str:
                 f'<text x="{_LEFT + width + 6:.0f}" y="{y}">{figures["cpu"]:.1f} ms</text>',
             ]
     size = f'width="{_LEFT + _WIDTH + 80}" height="{y + 20}"'
+    font = 'font-family="sans-serif" font-size="13"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>',
             '<rect width="100%" height="100%" fill="white"/>',
             *parts,
             "</svg>\n",

@@ -73,7 +73,9 @@ class Load:
     def _is_right(self, body: bytes) -> bool:
         if not self._work.stream:
             reply = from_json(body)
-            return bool(reply["text"] == self._text if self._chat else reply["results"] == self._results)
+            return bool(
+                reply["text"] == self._text if self._chat else reply["results"] == self._results
+            )
         *lines, last = [line[6:] for line in body.splitlines() if line.startswith(b"data: ")]
         items = from_json(b"[%b]" % b",".join(lines))
         if last == b"[DONE]":

@@ -45,7 +45,9 @@ def _free_port() -> int:
 
 
 @contextmanager
-def _running(arguments: list[str], port: int, env: dict[str, str], *, under_test: bool) -> Iterator[Server]:
+def _running(
+    arguments: list[str], port: int, env: dict[str, str], *, under_test: bool
+) -> Iterator[Server]:
     url, began = f"http://127.0.0.1:{port}", time.perf_counter()
     env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "no_proxy": "*", **env}
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
@@ -96,6 +98,12 @@ def contender(name: str, work: Work, upstream_url: str, package: str) -> Iterato
     arguments = [package, "serve"]
     if name != OURS:
         app = f"benchmarks.rivals.{_APPS.get(name, 'fanout')}:app"
-        arguments = ["uvicorn", app, f"--port={port}", "--no-access-log", "--timeout-keep-alive=620"]
+        arguments = [
+            "uvicorn",
+            app,
+            f"--port={port}",
+            "--no-access-log",
+            "--timeout-keep-alive=620",
+        ]
     with _running(arguments, port, env, under_test=True) as server:
         yield server

@@ -16,7 +16,9 @@ import uvloop
 SOURCE_DELAY = 0.02
 RESULT = {"hits": [{"title": f"Result {n}", "score": 0.5, "text": "lorem " * 10} for n in range(3)]}
 
-_STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_STREAM = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+)
 _BODY = json.dumps(RESULT).encode()
 _FOUND = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (
     len(_BODY),
@@ -58,7 +60,10 @@ def _tokens(count: int) -> list[bytes]:
 def _tool_calls(count: int) -> bytes:
     deltas = b""
     for index in range(count):
-        function = {"name": "search", "arguments": json.dumps({"source": f"s{index}", "query": "q"})}
+        function = {
+            "name": "search",
+            "arguments": json.dumps({"source": f"s{index}", "query": "q"}),
+        }
         call = {"index": index, "id": f"call_{index}", "type": "function", "function": function}
         deltas += _delta(tool_calls=[call])
     return deltas + _ending("tool_calls")

@@ -21,9 +21,11 @@ FEATURES = {"web": [], "agent": ["agent"]}[KIND]
 PATHS = {
     "agent": ["src/my_service/agent", "src/my_service/demo/model.py", "tests/agent"],
 }
-# What running the template in place can leave there.
-LITTER = [".venv", ".tools", ".env", ".hypothesis", ".*_cache", "uv.lock", "**/__pycache__"]
-TEXT = {"", ".py", ".md", ".toml", ".yaml", ".yml", ".example"}
+# Not "every file": with --overwrite-if-exists the folder may hold a .git, a .venv or a .env.
+TEMPLATED = """
+src/my_service/**/*.py tests/**/*.py deploy/kubernetes.yaml README.md AGENTS.md pyproject.toml
+Makefile Dockerfile compose.yaml .env.example .gitignore .gitattributes
+""".split()  # noqa: SIM905
 LINE_LENGTH = 100
 
 BLOCK = re.compile(r"\s*(?:#|<!--) \[(\w+):(start|end)\](?: -->)?\n")
@@ -84,17 +86,21 @@ def wrap_import(found: re.Match[str]) -> str:
 
 
 def main() -> None:
-    unwanted = [path for feature in PATHS if feature not in FEATURES for path in PATHS[feature]]
-    for pattern in LITTER + unwanted:
-        for path in list(Path().glob(pattern)):
-            remove(path)
-    for path in Path().rglob("*"):
-        if path.is_file() and path.suffix in TEXT:
-            text = fill_in(select(path.read_text(encoding="utf-8")), path.suffix)
-            if path.suffix == ".py":
+    for feature in PATHS.keys() - FEATURES:
+        for path in PATHS[feature]:
+            remove(Path(path))
+    for pattern in TEMPLATED:
+        for file in Path().glob(pattern):
+            before = file.read_text(encoding="utf-8")
+            text = fill_in(select(before), file.suffix)
+            if text == before:
+                continue
+            if file.suffix == ".py":
                 text = re.sub(r"(?m)^(from \S+ import )([\w, ]+)$", wrap_import, text)
-            path.write_text(text, encoding="utf-8", newline="\n")
-    Path("src/my_service").rename(Path("src", PACKAGE))
+            file.write_text(text, encoding="utf-8", newline="\n")
+    if PACKAGE != "my_service":
+        shutil.copytree("src/my_service", f"src/{PACKAGE}", dirs_exist_ok=True)
+        shutil.rmtree("src/my_service")
     print(f"Created {SLUG}. Next: cd {SLUG} && make demo")
 
 

@@ -14,8 +14,25 @@ aifc annotationlib asynchat asyncore audioop cgi cgitb chunk compression crypt d
 lib2to3 mailcap msilib nis nntplib ossaudiodev pipes smtpd sndhdr spwd sunau telnetlib test uu
 xdrlib conftest deploy pip python python3 scripts setuptools src tests uv
 """
-# Import and distribution names of all that a project can install. A test keeps this complete.
+# Import and distribution names of what a project installs, directly or not.
 DEPENDENCIES = """
+aiohappyeyeballs aiohttp aiosignal aiosqlite alembic annotated_doc annotated_types anyio
+ast_serialize attr attrs blockbuster certifi cffi charset_normalizer click colorama croniter
+cryptography dateutil dbos dotenv execnet fastapi flake8_async forbiddenfruit frozenlist google
+googleapis_common_protos graphql graphql_core greenlet grimp h11 h2 harfile hatchling hpack httpcore
+httpcore2 httpx httpx2 hypercorn hyperframe hypothesis hypothesis_graphql idna import_linter
+importlinter iniconfig jiter jsonschema jsonschema_rs jsonschema_specifications jwt libcst librt
+mako markdown_it markdown_it_py markupsafe mcp mcp_types mdurl multidict multipart mypy
+mypy_extensions openai opentelemetry opentelemetry_api opentelemetry_exporter_http_transport
+opentelemetry_exporter_otlp_common opentelemetry_exporter_otlp_proto_common
+opentelemetry_exporter_otlp_proto_http opentelemetry_proto opentelemetry_sdk
+opentelemetry_semantic_conventions outcome packaging pathspec pluggy priority prometheus_client
+propcache protobuf psutil psycopg psycopg_binary py pycparser pydantic pydantic_core
+pydantic_settings pygments pyjwt pyrate_limiter pytest pytest_xdist python_dateutil python_dotenv
+python_multipart pyyaml referencing requests rich rpds rpds_py ruff schemathesis sniffio
+sortedcontainers sqlalchemy sse_starlette starlette structlog tenacity trio trustme truststore
+typing_extensions typing_inspection tzdata urllib3 uvicorn uvloop watchfiles werkzeug wsproto xdist
+yaml yarl
 """
 
 

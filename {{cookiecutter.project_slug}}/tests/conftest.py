@@ -12,6 +12,7 @@ from contextlib import ExitStack
 import pytest
 
 from my_service.demo import practice
+from my_service.demo.model import PATH, say  # [agent]
 from my_service.demo.server import PracticeUpstream
 
 pytest.register_assert_rewrite("tests.support")
@@ -36,6 +37,7 @@ def anyio_backend(backend):
 def upstream():
     """The sources /docs, /news and /wiki answer at once, until a test changes their scripts."""
     server = PracticeUpstream(dict.fromkeys(["/docs", "/news", "/wiki"], quick_source))
+    server.scripts[PATH] = lambda call: say(call, "Hello there")  # [agent]
     with server.running():
         yield server
 

@@ -39,11 +39,13 @@ async def run(settings: Settings, listener: socket.socket, stop: Stop) -> None:
         background.start_soon(stop.supervise, "stall watch", stalls)
 
         app = create_app(settings, drain, await enter(open_audit(settings, policy)))
-        app.state.sources = sources = {
+        app.state.sources = {
             name: await enter(open_upstream(name, url, policy))
             for name, url in settings.sources.items()
         }
-        app.state.agent = await enter(open_agent(settings, policy, sources, stop))  # [agent]
+        # [agent:start]
+        app.state.agent = await enter(open_agent(settings, policy, app.state.sources, stop))
+        # [agent:end]
         gc.freeze()  # What start-up built stays for good, so collections need not walk it.
         gc.set_threshold(20_000)  # At the default, most collections find only live requests.
 

@@ -4,7 +4,8 @@ import json
 from typing import Annotated, Any, Literal
 
 import httpx
-from pydantic import AfterValidator, BeforeValidator, Field, FilePath, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic.types import FilePath  # [agent]
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 

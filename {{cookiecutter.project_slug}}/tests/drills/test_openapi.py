@@ -3,16 +3,13 @@ import sys
 
 import pytest
 
-from my_service.demo import model  # [agent]
-
 
 @pytest.fixture
 def backend():
     return "asyncio"  # Validation and the schema do not depend on it.
 
 
-def test_schemathesis_finds_no_500_and_no_undocumented_reply(serve, upstream, tmp_path):
-    upstream.scripts[model.PATH] = lambda call: model.say(call, "Hello there")  # [agent]
+def test_schemathesis_finds_no_500_and_no_undocumented_reply(serve, tmp_path):
     service = serve()
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
     checks += ",response_schema_conformance"

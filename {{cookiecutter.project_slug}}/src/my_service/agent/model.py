@@ -11,11 +11,11 @@ import anyio
 from ..concurrency.streams import Emit
 from ..upstream.client import Upstream
 from ..upstream.errors import UpstreamError
-from ..upstream.events import EventDecoder, EventTooLarge
 from ..upstream.reply import Reply
 from ..web.sse import Event
 from .contract import Turn
 from .deltas import Assembler, ModelFailed, Step
+from .framing import EventDecoder, EventTooLarge
 
 # A compressing proxy holds tokens back until it has enough of them.
 _HEADERS = {"accept": "text/event-stream", "accept-encoding": "identity"}

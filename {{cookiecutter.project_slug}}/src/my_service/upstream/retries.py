@@ -30,7 +30,7 @@ RESERVE = 20.0
 
 
 class Retrier:
-    """Retries for one upstream or tool. Give it only work that is safe to repeat."""
+    """Retries for one upstream, or one kind of call. Give it only work that is safe to repeat."""
 
     def __init__(self, attempts: int, on_retry: Callable[[], object] = lambda: None) -> None:
         check_limit(attempts, "attempts")

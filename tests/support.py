@@ -1,0 +1,105 @@
+"""Generate projects, install them, and run their commands."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SERVICE = ROOT / "{{cookiecutter.project_slug}}"
+KINDS = ["web", "agent"]
+CHAT = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
+
+# Nothing of this test run's own environment may reach a generated project.
+ENV = {
+    name: value
+    for name, value in os.environ.items()
+    if not name.startswith(("APP_", "PYTEST_", "MAKE", "PYTHONPATH", "VIRTUAL_ENV", "UV_PROJECT"))
+}
+
+
+def run(*command, cwd=None, env=None, check=True):
+    done = subprocess.run(
+        [str(part) for part in command],
+        cwd=cwd,
+        env=ENV | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        timeout=900,
+    )
+    assert not check or done.returncode == 0, done.stdout[-20_000:]
+    return done
+
+
+def tool(name, *arguments, **options):
+    return run(sys.executable, "-m", name, *arguments, **options)
+
+
+def cookiecutter(folder, template=ROOT, *flags, check=True, env=None, **answers):
+    folder.mkdir(exist_ok=True, parents=True)
+    config = folder.parent / f"{folder.name}-config.yaml"  # Keep out of the user's home.
+    config.write_text(f"cookiecutters_dir: '{config}.clones'\nreplay_dir: '{config}.replay'\n")
+    given = [f"{name}={value}" for name, value in answers.items()]
+    flags = [*flags, "--no-input", "--config-file", config, "-o", folder]
+    return tool("cookiecutter", *flags, template, *given, check=check, env=env)
+
+
+def generate(folder, template=ROOT, project_name="Acme Agent", **options):
+    cookiecutter(folder, template, project_name=project_name, **options)
+    [project] = folder.iterdir()
+    return project
+
+
+def install(folder, *requirements):
+    """A clean environment. Returns its bin folder."""
+    tool("uv", "venv", "-q", "--python", sys.executable, folder)
+    tool("uv", "pip", "install", "-q", "--compile-bytecode", "--python", folder, *requirements)
+    return folder / "bin"
+
+
+@contextmanager
+def running(*command, cwd, env=None):
+    """Yield the process, and the URL that it prints. Its output is in `cwd/log`."""
+    with (cwd / "log").open("w") as log:
+        env = ENV | {"APP_PORT": "0"} | (env or {})
+        process = subprocess.Popen(command, cwd=cwd, env=env, stdout=log, stderr=log)
+    try:
+        announced = r'(?:"url":"|running on )(http://[\d.]+:\d+)'
+        eventually(lambda: process.poll() is not None or re.search(announced, logged(cwd)))
+        assert process.poll() is None
+        yield process, re.search(announced, logged(cwd))[1].replace("0.0.0.0", "127.0.0.1")
+    finally:
+        process.kill()
+        process.wait()
+        print(logged(cwd))
+
+
+def logged(folder):
+    return (folder / "log").read_text()
+
+
+def eventually(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+def program(*names):
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        pytest.skip(f"{names[0]} is not installed")
+    return found
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", text)

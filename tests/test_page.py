@@ -1,0 +1,83 @@
+"""The chat page in headless Chromium. Screenshots are left in the test's temporary folder."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from .support import eventually, logged, program, running
+
+pytestmark = pytest.mark.xdist_group("page")
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser, command, tmp_path):
+    env = {"APP_API_KEYS": "key", "APP_REQUEST_BUDGET": "6", "APP_MODEL_IDLE_TIMEOUT": "2"}
+    with running(command, "demo", cwd=tmp_path, env=env) as (_, url), browser.new_page() as page:
+        errors, requested = [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requested.append(request.url))
+        page.goto(url)
+        page.get_by_label("API key").fill("key")
+        yield page
+        page.screenshot(path=tmp_path / "page.png")
+    assert not errors
+    assert all(each.startswith(url) for each in requested)
+
+
+def states(page):
+    return [row.get_attribute("data-state") for row in page.locator("#calls li").all()]
+
+
+def say(page, text):
+    page.get_by_label("Message", exact=True).focus()
+    page.keyboard.type(text)
+    page.keyboard.press("Enter")
+
+
+def test_the_scenarios_end_as_their_names_say(page):
+    for scenario, outcome, expected in [
+        ("Slow tool", "done", ["done", "done", "timed_out", "done", "done"]),
+        ("Stalled model", "call_timeout", ["timed_out"]),
+        ("Failing tool", "done", ["done", "done", "failed", "done", "done"]),
+        ("Spent budget", "budget_exceeded", None),
+    ]:
+        page.get_by_role("button", name=scenario).click()
+        expect(page.locator("#outcome")).to_have_text(outcome)
+        assert states(page) == expected if expected else "cancelled" in states(page)
+
+
+def test_stop_by_keyboard_cancels_the_work_on_a_phone(page, tmp_path):
+    page.set_viewport_size({"width": 360, "height": 720})
+    say(page, "Please stall")
+    expect(page.locator(".assistant")).to_contain_text("Let me think")
+    page.keyboard.press("Escape")
+    expect(page.locator("#outcome")).to_have_text("stopped")
+    assert states(page) == ["cancelled"]
+    eventually(lambda: "client_left" in logged(tmp_path))
+    expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_wrong_key_is_explained_and_model_text_stays_text(page):
+    page.get_by_label("API key").fill("wrong")
+    say(page, "Hello")
+    expect(page.locator(".error")).to_contain_text("unauthorized")
+
+    markup = "<img src=x onerror=alert(1)>\u2028<b>"
+    events = [("tool_call", {"id": "1", "name": markup, "arguments": markup})]
+    events += [("token", {"text": markup}), ("done", {"finish_reason": "stop"})]
+    body = "".join(f"event: {n}\ndata: {json.dumps(d, ensure_ascii=False)}\n\n" for n, d in events)
+    page.route("**/v1/chat", lambda route: route.fulfill(body=body))
+    page.keyboard.press("Enter")
+    expect(page.locator("#outcome")).to_have_text("done")
+    assert page.locator(".assistant").last.text_content() == markup
+    assert page.locator("main img, main b").count() == 0

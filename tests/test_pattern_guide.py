@@ -1,0 +1,64 @@
+"""Every example runs, with only the files that its page lists, and prints what the page says."""
+
+import re
+import shutil
+import socket
+import sys
+
+import httpx
+import pytest
+
+from .support import ROOT, SERVICE, blocks, eventually, install, logged, run, running
+
+SOURCE = SERVICE / "src/my_service"
+PAGES = [page for page in (ROOT / "docs/patterns").glob("*.md") if "## The fix" in page.read_text()]
+
+
+@pytest.fixture(scope="module")
+def only_anyio(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("anyio") / "venv", "anyio") / "python"
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.stem)
+def test_a_pages_examples(page, only_anyio, tmp_path):
+    (tmp_path / "app/concurrency").mkdir(parents=True)
+    for name in re.findall(
+        r"`(concurrency/\w+\.py)`", page.read_text().partition("## Files to")[2]
+    ):
+        shutil.copy(SOURCE / name, tmp_path / "app" / name)
+    examples = list(zip(blocks(page, "python"), blocks(page, "text"), strict=True))
+    assert len(examples) == 2
+    for code, output in examples:
+        (tmp_path / "example.py").write_text(code)
+        assert run(only_anyio, "example.py", cwd=tmp_path).stdout == output
+    if "anyio.run(" in code:  # The fix is the same on trio.
+        (tmp_path / "example.py").write_text(
+            re.sub(r"(anyio.run\(.*)\)", r"\1, backend='trio')", code)
+        )
+        assert run(sys.executable, "example.py", cwd=tmp_path).stdout == output
+
+
+def test_the_patterns_work_in_an_ordinary_app_on_uvicorn(tmp_path):
+    for folder in ("concurrency", "upstream", "web"):
+        left_out = shutil.ignore_patterns("server.py", "connections.py")
+        shutil.copytree(SOURCE / folder, tmp_path / "app" / folder, ignore=left_out)
+    [diff], [more] = (blocks("patterns/existing-app.md", each) for each in ("diff", "python"))
+    assert len(re.findall(r"(?m)^[+-]", diff)) < 10
+    (tmp_path / "app/main.py").write_text(re.sub(r"(?m)^[ +]", "", diff) + more)
+    needs = ["anyio", "fastapi", "httpx", "aiohttp", "tenacity", "uvicorn"]
+    server = [install(tmp_path / "venv", *needs) / "uvicorn", "app.main:app", "--port=0"]
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"USERS_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        with running(*server, cwd=tmp_path, env=env) as (process, url):
+            assert httpx.get(f"{url}/missing").status_code == 404
+            with pytest.raises(httpx.ReadTimeout):
+                httpx.get(f"{url}/slow", timeout=0.3)
+            eventually(lambda: "stopped" in logged(tmp_path), timeout=0.5)
+            assert httpx.get(f"{url}/slow").json()["code"] == "budget_exceeded"
+            feed = httpx.get(f"{url}/feed").text
+            assert re.findall("event: (.*)", feed) == ["status", "error"]
+            assert "call_timeout" in feed
+            process.terminate()
+            process.wait(10)
+    assert "Traceback" not in logged(tmp_path)

@@ -72,7 +72,7 @@ def _tool_calls(count: int) -> bytes:
 class Connection(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self._transport, self._body = transport, bytearray()
-        self._parser = httptools.HttpRequestParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpRequestParser(self)
         self._later = asyncio.get_running_loop().call_later
 
     def data_received(self, data: bytes) -> None:

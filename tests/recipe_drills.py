@@ -8,21 +8,17 @@ from .agent.chat import STREAMED, one_token_then, results, search, text_of, tool
 from .support.events import ending, read_events
 from .support.upstream import assert_released
 
+ENV = {"ALLOW_BLOCKING_CALLS": "1"}  # The openai SDK reads files as it starts.
+
 
 @pytest.fixture
 def backend():
     return "asyncio"
 
 
-def allow_blocking():  # The openai SDK reads files as it starts.
-    import blockbuster.blockbuster
-
-    blockbuster.blockbuster.blockbuster_skip.set(True)
-
-
 def test_it_answers_with_a_tool(serve, upstream):
     upstream.scripts[model.PATH] = tools_then_report(search("docs"))
-    response = serve(allow_blocking).post("/v1/chat", json=STREAMED)
+    response = serve(env=ENV).post("/v1/chat", json=STREAMED)
     assert (text_of(response), ending(response)) == ("ok", "done")
     assert "docs" in results(upstream)[0]
 
@@ -30,7 +26,7 @@ def test_it_answers_with_a_tool(serve, upstream):
 @pytest.mark.parametrize("end", ["budget_exceeded", "shutting_down", "client_left"])
 def test_it_stops(serve, upstream, end):
     upstream.scripts[model.PATH] = one_token_then(Call.hang)
-    service = serve(allow_blocking, request_budget=5 if end == "budget_exceeded" else 60)
+    service = serve(env=ENV, request_budget=5 if end == "budget_exceeded" else 60)
     with service.stream("POST", "/v1/chat", json=STREAMED) as response:
         events = read_events(response)
         assert next(events) == ("token", {"text": "one"})

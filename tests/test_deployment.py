@@ -49,7 +49,11 @@ def test_the_images_install_steps_and_entry_point(tmp_path):
         elif name == "COPY" and "--from" not in value:
             *patterns, target = value.split()
             for source in (path for pattern in patterns for path in project.glob(pattern)):
-                (shutil.copytree if source.is_dir() else shutil.copy)(source, work / target)
+                (work / target).mkdir(parents=True, exist_ok=True)
+                if source.is_dir():
+                    shutil.copytree(source, work / target, dirs_exist_ok=True)
+                else:
+                    shutil.copy(source, work / target)
     shutil.rmtree(work)  # The last stage has only the environment.
 
     last = dict(instructions)

@@ -5,6 +5,7 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/venv UV_COMPILE_BYTECODE=1
 WORKDIR /build
 RUN pip install --no-cache-dir uv
 COPY pyproject.toml uv.lock* README.md ./
+COPY src/my_service/__init__.py ./src/my_service/
 RUN uv sync --no-dev --no-install-project $EXTRAS
 COPY src ./src
 RUN uv sync --no-dev --no-editable $EXTRAS

@@ -33,7 +33,7 @@ def detect_blocking_calls():
             function.can_block_in("linecache.py", ["updatecache", "checkcache"])
             function.can_block_in("inspect.py", "getsourcelines")
             function.can_block_in("<frozen importlib._bootstrap>", "_find_and_load")
-        yield
+        yield detector
 
 
 def _run(env, setup, folder):
@@ -46,14 +46,19 @@ def _run(env, setup, folder):
     warnings.simplefilter("error")
     # httpcore does not close its own nested generators when a reply is abandoned.
     warnings.filterwarnings("ignore", "Async generator 'http(x|core)", ResourceWarning)
-    with detect_blocking_calls():
+    with detect_blocking_calls() as detector:
+        if env.get("ALLOW_BLOCKING_CALLS"):
+            detector.deactivate()
         if setup is not None:
             setup()
         main(["serve"])
 
 
 class Service:
-    """`setup` is a module-level function. It runs in the process, before the service starts."""
+    """`setup` is a module-level function. It runs in the process, before the service starts.
+
+    A blocking call on the event loop raises there, unless `env` sets ALLOW_BLOCKING_CALLS.
+    """
 
     def __init__(self, settings, env, setup, folder):
         self.folder = folder
@@ -78,6 +83,7 @@ class Service:
         self._client.close()
         try:
             if not self._waited:
+                assert self._process.exitcode is None
                 self.signal()
                 assert self.wait() == 0
             assert self.expect_traceback or "Traceback" not in self.log

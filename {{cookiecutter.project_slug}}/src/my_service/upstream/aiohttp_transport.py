@@ -55,7 +55,7 @@ class Body(httpx.AsyncByteStream):
         self._response, self._held = response, held
         # After a malformed chunk, aiohttp closes the socket and never wakes the body's reader.
         protocol = response.connection.protocol if response.connection else None
-        self._lost = protocol.closed if protocol else None
+        self._lost = None if protocol is None else protocol.closed
         if self._lost is not None:
             self._lost.remove_done_callback(_mark_as_seen)
             self._lost.add_done_callback(_mark_as_seen)

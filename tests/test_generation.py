@@ -94,7 +94,8 @@ def test_awkward_answers_under_a_non_utf8_locale(tmp_path):
 
 def test_the_web_kind_has_no_trace_of_the_agent(tmp_path):
     project = generate(tmp_path / "out", project_name="Acme", kind="web")
-    trace = rb"(?<!user-)\bagent\b|chat|\bmcp|openai|llama|APP_MODEL|\bmodel\b|(?<!\.)\btools? |dbos|sql"
+    trace = rb"(?<!user-)\bagent\b|chat|\bmcp|openai|llama|APP_MODEL|\bmodel\b"
+    trace += rb"|(?<!\.)\btools? |dbos|sql"
     found = {path: re.findall(trace, data, re.I) for path, data in contents(project).items()}
     assert not {path: words for path, words in found.items() if words or "agent" in path}
 

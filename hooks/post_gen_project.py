@@ -1,6 +1,6 @@
 """Drop what the kind leaves out, and put the answers in place of the placeholders.
 
-Markers, in a `#` or `<!-- -->` comment:
+Markers, in each language's own kind of comment:
     code  # [agent]                      keep the line only in kinds with that feature
     # [agent:start] ... # [agent:end]    the same for a block
     # [web only] code                    a line that only this kind has, commented out in place
@@ -17,19 +17,25 @@ NAME, SLUG, DESCRIPTION, KIND = json.loads(r"""[
 ]""")
 PACKAGE = SLUG.replace("-", "_")
 
-FEATURES = {"web": [], "agent": ["agent"]}[KIND]
+FEATURES = {"web": [], "agent": ["agent"], "durable-agent": ["agent", "storage"]}[KIND]
 PATHS = {
     "agent": ["src/my_service/agent", "src/my_service/demo/model.py", "tests/agent"],
+    "storage": [
+        "src/my_service/storage",
+        "src/my_service/agent/page/conversations.js",
+        "tests/storage",
+    ],
 }
 # Not "every file": with --overwrite-if-exists the folder may hold a .git, a .venv or a .env.
 TEMPLATED = """
 src/my_service/**/*.py tests/**/*.py deploy/kubernetes.yaml README.md AGENTS.md pyproject.toml
 Makefile Dockerfile compose.yaml .env.example .gitignore .gitattributes
+src/my_service/agent/page/*.html src/my_service/agent/page/*.css src/my_service/agent/page/*.js
 """.split()  # noqa: SIM905
 LINE_LENGTH = 100
 
-BLOCK = re.compile(r"\s*(?:#|<!--) \[(\w+):(start|end)\](?: -->)?\n")
-LINE = re.compile(r" +# \[(\w+)\]$")
+BLOCK = re.compile(r"\s*(?:#|//|/\*|<!--) \[(\w+):(start|end)\](?: -->| \*/)?\n")
+LINE = re.compile(r" +(?:#|//) \[(\w+)\]$")
 ONLY = re.compile(r"# \[([\w-]+) only\] ")
 
 

@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SERVICE = ROOT / "{{cookiecutter.project_slug}}"
-KINDS = ["web", "agent"]
+KINDS = ["web", "agent", "durable-agent"]
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
 
 # Nothing of this test run's own environment may reach a generated project.

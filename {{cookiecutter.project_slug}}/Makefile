@@ -34,5 +34,12 @@ soak: uv
 	SOAK_REQUESTS=100000 $(RUN) pytest -n 2 -rP -o faulthandler_timeout=0 --show-capture=stdout \
 		tests/drills/test_soak.py
 
+# [storage:start]
+.PHONY: migration
+migration: uv
+	$(RUN) python -m my_service.storage.migrations "$(MESSAGE)"
+	$(MAKE) format
+
+# [storage:end]
 uv:
 	@command -v $(UV) >/dev/null || { python3 -m venv .tools && .tools/bin/pip install -q uv; }

@@ -1,4 +1,5 @@
 # First:  kubectl create secret generic my-service --from-env-file=.env   (with APP_API_KEYS set)
+# APP_DATABASE_URL in it must name a PostgreSQL server.  # [storage]
 apiVersion: apps/v1
 kind: Deployment
 metadata:

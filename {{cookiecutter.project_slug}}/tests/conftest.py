@@ -21,6 +21,17 @@ from .support.service import Service, detect_blocking_calls  # noqa: E402
 from .support.upstream import quick_source  # noqa: E402
 
 
+# [storage:start]
+def pytest_collection_modifyitems(items):
+    """DBOS needs asyncio, so only the pattern kit's tests run on trio here."""
+
+    def serves_on_trio(item):
+        return "serve" in item.fixturenames and "trio" in item.name
+
+    items[:] = [item for item in items if not serves_on_trio(item)]
+
+
+# [storage:end]
 @pytest.fixture(params=["asyncio", "trio"])
 def backend(request):
     return request.param

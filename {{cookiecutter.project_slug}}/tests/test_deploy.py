@@ -11,7 +11,13 @@ ROOT = Path(__file__).parents[1]
 
 
 def settings_from(environment):
-    return Settings(**{name[4:].lower(): value for name, value in environment.items()})
+    return Settings(
+        **{
+            name[4:].lower(): value
+            for name, value in environment.items()
+            if name.startswith("APP_")
+        }
+    )
 
 
 def longest_shutdown(settings):

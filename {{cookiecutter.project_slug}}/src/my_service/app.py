@@ -11,6 +11,7 @@ from .agent import routes as agent  # [agent]
 from .concurrency.drain import Drain
 from .search import routes as search
 from .settings import Settings
+from .storage import conversation_routes, run_routes  # [storage]
 from .telemetry import routes as operations
 from .telemetry import traces
 from .web.access import Access
@@ -46,6 +47,8 @@ def create_app(settings: Settings, drain: Drain, on_end: Callable[[Exchange], ob
     app.include_router(agent.router)  # [agent]
     app.include_router(openai_api.router)  # [agent]
     app.include_router(page.router)  # [agent]
+    app.include_router(conversation_routes.router)  # [storage]
+    app.include_router(run_routes.router)  # [storage]
     app.include_router(operations.create_router(drain))
 
     keys = [key.get_secret_value() for key in settings.api_keys]

@@ -15,6 +15,7 @@ from .concurrency.drain import Drain
 from .concurrency.signals import Stop
 from .concurrency.stalls import watch_for_stalls
 from .settings import Settings
+from .storage.wiring import open_storage  # [storage]
 from .telemetry import metrics
 from .telemetry.observers import CallObserver
 from .upstream.client import Policy, open_upstream
@@ -35,9 +36,6 @@ async def run(settings: Settings, listener: socket.socket, stop: Stop) -> None:
     async with anyio.create_task_group() as background, AsyncExitStack() as resources:
         resources.callback(background.cancel_scope.cancel)
         enter = resources.enter_async_context
-        stalls = partial(watch_for_stalls, metrics.loop_lag.observe)
-        background.start_soon(stop.supervise, "stall watch", stalls)
-
         app = create_app(settings, drain, await enter(open_audit(settings, policy)))
         app.state.sources = {
             name: await enter(open_upstream(name, url, policy))
@@ -46,6 +44,9 @@ async def run(settings: Settings, listener: socket.socket, stop: Stop) -> None:
         # [agent:start]
         app.state.agent = await enter(open_agent(settings, policy, app.state.sources, stop))
         # [agent:end]
+        app.state.storage = await enter(open_storage(settings, app.state.agent, stop))  # [storage]
+        stalls = partial(watch_for_stalls, metrics.loop_lag.observe)
+        background.start_soon(stop.supervise, "stall watch", stalls)
         gc.freeze()  # What start-up built stays for good, so collections need not walk it.
         gc.set_threshold(20_000)  # At the default, most collections find only live requests.
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 import httpx
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic.functional_validators import field_validator  # [storage]
 from pydantic.types import FilePath  # [agent]
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -125,6 +126,28 @@ class Settings(BaseSettings):
     # A JSON file with an `mcpServers` object. Needs the `mcp` extra.
     mcp_config: FilePath | None = None
     # [agent:end]
+    # [storage:start]
+
+    # A file is enough for one machine. Replicas on several need postgresql://...
+    database_url: str = Field("sqlite:///data.db", repr=False)
+    # One transaction, queueing included. Past it, a quick 503 is better than a pile-up.
+    database_timeout: Timeout = 2
+    # One execution of a run. Nobody is waiting on a connection, so it can be long.
+    run_budget: Timeout = 600
+    # Queued or running, on all replicas together; and running on this one.
+    max_runs: Limit = 1000
+    run_concurrency: Limit = 32
+    # A replica that is silent for this long loses its runs to the others.
+    replica_timeout: Timeout = 5
+
+    @field_validator("backend")
+    @classmethod
+    def _only_asyncio(cls, backend: str) -> str:
+        if backend != "asyncio":
+            raise ValueError("must be asyncio, because DBOS does not run on trio")
+        return backend
+
+    # [storage:end]
 
 
 # `serve` never falls back to a fake.

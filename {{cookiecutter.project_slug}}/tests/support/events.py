@@ -10,7 +10,7 @@ def read_events(response):
             if frame.startswith(b":"):
                 yield ":", None
             else:
-                name, data = frame.split(b"\n")
+                *_, name, data = frame.split(b"\n")
                 yield (
                     name.removeprefix(b"event: ").decode(),
                     json.loads(data.removeprefix(b"data: ")),

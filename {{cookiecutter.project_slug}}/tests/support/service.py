@@ -33,6 +33,7 @@ def detect_blocking_calls():
             function.can_block_in("linecache.py", ["updatecache", "checkcache"])
             function.can_block_in("inspect.py", "getsourcelines")
             function.can_block_in("<frozen importlib._bootstrap>", "_find_and_load")
+            function.can_block_in("dbos/_dbos.py", ["__init__", "launch"])  # [storage]
         yield detector
 
 
@@ -72,6 +73,7 @@ class Service:
         self._process = _processes.Process(target=_run, args=(env, setup, folder))
         self._client = httpx.Client(timeout=20, trust_env=False, verify=False)
         self.get, self.post, self.stream = self._client.get, self._client.post, self._client.stream
+        self.delete = self._client.delete
         self._waited = False
 
     def __enter__(self):
@@ -128,6 +130,10 @@ class Service:
 
     def signal(self, number=signal.SIGTERM):
         os.kill(self._process.pid, number)
+
+    def kill(self):
+        self._process.kill()
+        self.wait()
 
     def wait(self, timeout=15):
         self._waited = True

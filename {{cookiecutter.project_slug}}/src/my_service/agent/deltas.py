@@ -62,6 +62,10 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+    idempotency_key: str = field(default_factory=lambda: os.urandom(16).hex())
+
+    def answered_by(self, content: str) -> Message:
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,10 @@ class Loop:
         async def use(call: ToolCall) -> Message:
             result = await self.run_tool(call) if call.id in allowed else refusal
             await emit(Event("tool_result", {"id": call.id, "name": call.name, **vars(result)}))
-            return {"role": "tool", "tool_call_id": call.id, "content": result.content}
+            return call.answered_by(result.content)
 
         for call in calls:
-            await emit(Event("tool_call", call))
+            await emit(
+                Event("tool_call", {"id": call.id, "name": call.name, "arguments": call.arguments})
+            )
         return await fan_out(use, calls, limit=self.max_tool_calls)

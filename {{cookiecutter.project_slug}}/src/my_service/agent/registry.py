@@ -21,6 +21,8 @@ class Context:
     """A tool gets this if it has a parameter of this type. Add your own resources to it."""
 
     sources: Mapping[str, Upstream]
+    idempotency_key: str = ""
+    """The same for every attempt at this call. Pass it on with any side effect."""
 
 
 @dataclass(frozen=True, kw_only=True)

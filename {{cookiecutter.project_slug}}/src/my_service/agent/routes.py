@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import anyio
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field, with_config
+from pydantic.functional_validators import AfterValidator  # [storage]
 from typing_extensions import TypedDict
 
 from ..concurrency.streams import Emit
@@ -18,6 +19,10 @@ router = APIRouter(tags=["agent"])
 
 # The constraint makes pydantic refuse a lone surrogate, which could not be sent on as JSON.
 Text = Annotated[str, Field(min_length=0)]
+# [storage:start]
+# Text that cannot be an id becomes one that matches nothing, and so never reaches the database.
+Id = Annotated[str, AfterValidator(lambda text: text if text.isascii() and text.isalnum() else "-")]
+# [storage:end]
 
 
 @with_config(extra="forbid")
@@ -31,6 +36,7 @@ class ChatRequest(BaseModel):
 
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     stream: bool = False
+    conversation_id: Id | None = None  # [storage]
 
 
 class Answer(BaseModel):
@@ -43,6 +49,11 @@ class Answer(BaseModel):
 async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
     """With `stream`: `token`, `reasoning`, `tool_call`, `tool_result`, then `done` or `error`."""
     agent: Agent = request.app.state.agent
+    # [storage:start]
+    if body.conversation_id is not None:
+        owner = exchange_of(request.scope).caller
+        agent = request.app.state.storage.turns.continuing(agent, owner, body.conversation_id)
+    # [storage:end]
     turn = Turn([dict(message) for message in body.messages])
     if body.stream:
         return EventStream(partial(run_turn, agent, turn, request))

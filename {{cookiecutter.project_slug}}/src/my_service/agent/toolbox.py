@@ -1,7 +1,7 @@
 """Run a tool within its timeout, and turn whatever happens into a result for the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -61,12 +61,13 @@ class Toolbox:
         if tool is None:
             raise ToolError(f"no such tool; there are: {', '.join(self.tools)}")
         name, observer = f"tool {tool.name}", self.policy.observer
+        context = replace(self.context, idempotency_key=call.idempotency_key)
 
         async def attempt() -> object:
             await stop_if_late()
             seconds = self.policy.timeout if tool.timeout is None else tool.timeout
             with observer.attempt(name, {}), call_timeout(seconds, name), unwrap_single():
-                return await tool.run(call.arguments, self.context)
+                return await tool.run(call.arguments, context)
 
         if not tool.repeatable:
             return await attempt()

@@ -38,6 +38,10 @@ def open_practice() -> Iterator[dict[str, object]]:
     for name in ("APP_SOURCES", "APP_AUDIT_URL"):
         os.environ.pop(name, None)
     os.environ.pop("APP_MODEL_API_KEY", None)  # [agent]
+    # [storage:start]
+    # Never the real database: the scripted model would answer its queued runs.
+    os.environ["APP_DATABASE_URL"] = "sqlite:///demo.db"
+    # [storage:end]
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
     os.environ["no_proxy"] = bypass if bypass == "*" else f"127.0.0.1,{bypass}"
     upstream = PracticeUpstream(scripts())
@@ -53,6 +57,7 @@ def welcome(url: str) -> str:
         f"  {url}/  (the chat page; the model is scripted too)",
         f"  curl -N {url}/v1/chat -H 'content-type: application/json' -d '{chat}'",
         # [agent:end]
+        f"  curl {url}/v1/runs -H 'content-type: application/json' -d '{chat}'",  # [storage]
         f"  curl -N '{url}/v1/search/stream?q=anyio'     # results as they land",
         f"  curl '{url}/v1/search?q=slow'                # a timeout",
         f"  curl '{url}/v1/search?q=fail'                # one failure cancels the rest",

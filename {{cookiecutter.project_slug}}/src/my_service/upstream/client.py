@@ -80,8 +80,17 @@ class Upstream:
     async def get_json(self, path: str = "", params: Mapping[str, str] | None = None) -> Any:
         return await self.call("GET", path, Reply.json, params=params, repeatable=True)
 
-    async def post_json(self, path: str, json: object, *, repeatable: bool = False) -> Any:
-        return await self.call("POST", path, Reply.json, json=json, repeatable=repeatable)
+    async def post_json(
+        self,
+        path: str,
+        json: object,
+        *,
+        headers: Mapping[str, str] | None = None,
+        repeatable: bool = False,
+    ) -> Any:
+        return await self.call(
+            "POST", path, Reply.json, json=json, headers=headers, repeatable=repeatable
+        )
 
     async def call(
         self,

@@ -1,6 +1,7 @@
 // Everything from the model goes in through text nodes, so it can never become markup.
 
 import { readEvents, request } from "./api.js";
+import { currentConversation, setUpConversations } from "./conversations.js"; // [storage]
 import { Timeline, element } from "./timeline.js";
 
 const $ = (id) => document.getElementById(id);
@@ -26,7 +27,7 @@ function show(className, text = "") {
 function setRunning(controller) {
   running = controller;
   $("messages").ariaBusy = String(Boolean(running));
-  for (const button of document.querySelectorAll("button")) {
+  for (const button of document.querySelectorAll("button, select")) {
     button.disabled = Boolean(running) !== (button === $("stop"));
   }
 }
@@ -39,6 +40,10 @@ async function ask(content) {
   const timeline = new Timeline((await config).budget);
   try {
     const body = { messages: [...history, question], stream: true };
+    // [storage:start]
+    // The service has the history.
+    Object.assign(body, { messages: [question], conversation_id: await currentConversation(content) });
+    // [storage:end]
     const response = await request("POST", "v1/chat", body, running.signal);
     const { finish_reason } = await readEvents(response, (name, data) => {
       const box = $("messages");
@@ -79,5 +84,6 @@ $("prompt").addEventListener("keydown", (event) => {
 $("scenarios").addEventListener("click", ({ target }) => {
   if (target.dataset.prompt) ask(target.dataset.prompt);
 });
+setUpConversations(show); // [storage]
 $("stop").addEventListener("click", () => running?.abort());
 document.addEventListener("keydown", ({ key }) => key === "Escape" && running?.abort());

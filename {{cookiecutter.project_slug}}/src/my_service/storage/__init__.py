@@ -1,0 +1,1 @@
+"""Conversations, and runs that survive a disconnect, a deploy and a crash."""

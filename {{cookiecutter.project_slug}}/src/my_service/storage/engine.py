@@ -1,0 +1,125 @@
+"""DBOS: the queue of runs, and their recovery. Its calls block, so they go to threads."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
+
+import anyio
+import sqlalchemy as sa
+from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, WorkflowStatus
+
+from ..concurrency.cleanup import bounded_cleanup
+from .runner import Runner
+
+T = TypeVar("T")
+
+_APPLICATION = "service"
+_QUEUE = "runs"
+# DBOS would use a hash of the code, and no deploy would then pick up the last one's runs.
+_VERSION = "1"
+# A run that has brought down, or been caught in, this many restarts is given up.
+_RECOVERIES = 50
+_ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
+
+
+class Engine:
+    def __init__(self, client: DBOSClient) -> None:
+        self._client = client
+
+    def enqueue(self, connection: sa.Connection, run_id: str) -> None:
+        self._client.enqueue_in_transaction(
+            connection,
+            {
+                "queue_name": _QUEUE,
+                "workflow_name": "run",
+                "workflow_id": run_id,
+                "app_version": _VERSION,
+            },
+            run_id,
+        )
+
+    def wake(self) -> None:
+        DBOS.wake_queue(_QUEUE)
+
+    async def busy_replicas(self) -> set[str]:
+        return {each.executor_id or "" for each in await self._list(["PENDING"])}
+
+    async def recover(self, replicas: Collection[str]) -> None:
+        await _in_thread(partial(DBOS.recover_workflows, list(replicas)))
+        self.wake()
+
+    async def ended(self) -> dict[str, bool]:
+        """Workflows that are over, and whether each got to its own end."""
+        return {
+            each.workflow_id: each.status == "SUCCESS" for each in await self._list(_ENDED, 500)
+        }
+
+    async def forget(self, run_ids: Collection[str]) -> None:
+        await _in_thread(partial(self._client.delete_workflows, list(run_ids)))
+
+    async def _list(self, statuses: list[str], limit: int | None = None) -> list[WorkflowStatus]:
+        listing = self._client.list_workflows
+        return await _in_thread(
+            lambda: listing(
+                status=statuses, name="run", limit=limit, load_input=False, load_output=False
+            )
+        )
+
+
+async def _in_thread(fn: Callable[[], T]) -> T:
+    return await anyio.to_thread.run_sync(fn, abandon_on_cancel=True)
+
+
+def _quieten(record: logging.LogRecord) -> bool:
+    """DBOS logs a traceback for each retry in an outage, and a warning for each cancelled step."""
+    record.exc_info = None
+    record.msg, record.args = record.getMessage().partition("\n")[0], None
+    return not record.msg.startswith("Asyncio task cancelled")
+
+
+@asynccontextmanager
+async def open_engine(
+    shared: sa.Engine, own: sa.Engine, runner: Runner, replica: str, concurrency: int
+) -> AsyncIterator[Engine]:
+    """`shared` is the service's pool, for the outbox. `own` is for DBOS's threads."""
+    logger = logging.getLogger("dbos")
+    logger.addHandler(logging.NullHandler())  # Or it adds one that writes straight to stderr.
+    logger.addFilter(_quieten)
+    serializer = DBOSPortableJSONSerializer()  # The default is pickle.
+    config: DBOSConfig = {
+        "name": _APPLICATION,
+        "application_version": _VERSION,
+        "executor_id": replica,
+        "system_database_url": own.url.render_as_string(),
+        "system_database_engine": own,
+        "serializer": serializer,
+        "use_listen_notify": False,
+        "log_level": "WARNING",
+    }
+
+    @DBOS.workflow(name="run", max_recovery_attempts=_RECOVERIES)
+    async def run(run_id: str) -> None:
+        await runner.execute(run_id)
+        DBOS.wake_queue(_QUEUE)
+
+    DBOS(config=config)
+    try:
+        DBOS.launch()  # It blocks, but only called from this thread does it use this event loop.
+        await DBOS.register_queue_async(
+            _QUEUE, worker_concurrency=concurrency, polling_interval_sec=0.5
+        )
+        client = partial(
+            DBOSClient,
+            system_database_engine=shared,
+            serializer=serializer,
+            application_name=_APPLICATION,
+            retry_connection_errors=False,
+        )
+        yield Engine(await _in_thread(client))
+    finally:
+        runner.drain.cancel()
+        with bounded_cleanup(1, "the workflow engine"):
+            await runner.drain.wait_idle()
+            await _in_thread(DBOS.destroy)

@@ -1,0 +1,174 @@
+"""Transactions on runs. A run's status, last event and conversation always change together."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic_core import from_json
+
+from ..agent.contract import Message
+from ..concurrency.drain import Overloaded
+from ..web.problems import Problem
+from ..web.sse import Event
+from . import conversations
+from .database import dumps, new_id, take_turns
+from .tables import run_events, runs
+
+r, e = runs.c, run_events.c
+
+_OPEN = r.status.in_(["queued", "running"])
+_BACKLOG_LOCK = 0xBAC106
+_PAGE = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    owner: str
+    conversation_id: str | None
+    messages: list[Message]
+    idempotency_key: str | None
+    request_id: str
+
+
+def accept(
+    connection: sa.Connection,
+    order: Order,
+    enqueue: Callable[[sa.Connection, str], object],
+    max_runs: int,
+    max_bytes: int,
+) -> dict[str, Any]:
+    """The outbox: the question, the run and its place in the queue share one commit."""
+    take_turns(connection, _BACKLOG_LOCK)
+    asked = dumps(order.messages)
+    if order.idempotency_key is not None:
+        same_key = (r.owner == order.owner) & (r.idempotency_key == order.idempotency_key)
+        if earlier := connection.execute(runs.select().where(same_key)).first():
+            if (from_json(earlier.asked), earlier.conversation_id) != (
+                order.messages,
+                order.conversation_id,
+            ):
+                raise Problem(422, "invalid_request", "that Idempotency-Key had another body")
+            return describe(connection, order.owner, earlier.id)
+    if connection.execute(sa.select(sa.func.count()).where(_OPEN)).scalar_one() >= max_runs:
+        raise Overloaded("the backlog of runs is full")
+    identifier = new_id()
+    if order.conversation_id is not None:
+        conversations.begin_turn(
+            connection,
+            owner=order.owner,
+            identifier=order.conversation_id,
+            asked=order.messages,
+            holder=identifier,
+            replica=None,
+            max_bytes=max_bytes,
+        )
+    values = {name: value for name, value in vars(order).items() if name != "messages"}
+    connection.execute(
+        runs.insert(), {**values, "id": identifier, "asked": asked, "status": "queued"}
+    )
+    enqueue(connection, identifier)
+    return {"id": identifier, "status": "queued", "text": ""}
+
+
+def describe(connection: sa.Connection, owner: str, identifier: str) -> dict[str, Any]:
+    run = _require(connection, owner, identifier)
+    wanted = e.name.in_(["token", "restart", "done", "error"]) & (e.number <= run.last_event)
+    query = sa.select(e.name, e.data).where(e.run_id == identifier, wanted).order_by(e.number)
+    tokens: list[str] = []
+    ending: dict[str, Any] = {}
+    for name, data in connection.execute(query):
+        if name == "token":
+            tokens.append(from_json(data)["text"])
+        elif name == "restart":
+            tokens.clear()
+        else:
+            ending = from_json(data) if name == "done" else {"error": from_json(data)}
+    return {"id": identifier, "status": run.status, "text": "".join(tokens), **ending}
+
+
+def events_after(
+    connection: sa.Connection, owner: str, identifier: str, number: int
+) -> Sequence[sa.Row[int, str, str]]:
+    """For a finished run, that always includes its last event."""
+    run = _require(connection, owner, identifier)
+    if run.status not in ("queued", "running"):
+        number = min(number, run.last_event - 1)
+    query = sa.select(e.number, e.name, e.data).where(e.run_id == identifier, e.number > number)
+    return connection.execute(query.order_by(e.number).limit(_PAGE)).all()
+
+
+def begin(
+    connection: sa.Connection, identifier: str, attempt: str
+) -> tuple[list[Message], str, int] | None:
+    """Take the run over. Returns its messages, request id and last event; None if it is over."""
+    claim = runs.update().where(r.id == identifier, _OPEN).values(status="running", attempt=attempt)
+    run = connection.execute(claim.returning(runs)).first()
+    if run is None:
+        return None
+    last = run.last_event
+    if last:
+        last = _insert(connection, identifier, last, [Event("restart", {})])
+    earlier = conversations.history(connection, run.conversation_id) if run.conversation_id else []
+    return earlier + from_json(run.asked), run.request_id, last
+
+
+def append(
+    connection: sa.Connection, identifier: str, attempt: str, after: int, events: list[Event]
+) -> None:
+    """Does nothing if it has committed before, or if the run is no longer this attempt's."""
+    mine = (r.id == identifier) & _OPEN & (r.attempt == attempt) & (r.last_event == after)
+    if connection.execute(runs.update().where(mine).values(attempt=attempt)).rowcount:
+        _insert(connection, identifier, after, events)
+
+
+def finish(
+    connection: sa.Connection,
+    identifier: str,
+    attempt: str | None,
+    ending: Problem | dict[str, Any],
+    replies: list[Message] | None = None,
+) -> None:
+    """The first ending wins. With no `attempt`, it ends the run whoever has it."""
+    status = "succeeded"
+    if isinstance(ending, Problem):
+        status = "cancelled" if ending.code == "cancelled" else "failed"
+    query = runs.update().where(r.id == identifier, _OPEN).values(status=status).returning(runs)
+    run = connection.execute(query.where(r.attempt == attempt) if attempt else query).first()
+    if run is None:
+        return
+    failed = isinstance(ending, Problem)
+    data = ending.body(run.request_id) if isinstance(ending, Problem) else ending
+    _insert(connection, identifier, run.last_event, [Event("error" if failed else "done", data)])
+    if run.conversation_id is not None:
+        asked = from_json(run.asked)
+        conversations.end_turn(connection, run.conversation_id, identifier, asked, replies)
+
+
+def cancel(connection: sa.Connection, owner: str, identifier: str) -> dict[str, Any]:
+    _require(connection, owner, identifier)
+    finish(connection, identifier, None, Problem(409, "cancelled", "the run was cancelled"))
+    return describe(connection, owner, identifier)
+
+
+def attempts_in_force(connection: sa.Connection, identifiers: Collection[str]) -> set[str]:
+    return set(connection.scalars(sa.select(r.attempt).where(r.id.in_(identifiers), _OPEN)))
+
+
+def _insert(connection: sa.Connection, identifier: str, after: int, events: list[Event]) -> int:
+    rows = [
+        {"run_id": identifier, "number": number, "name": name, "data": dumps(data)}
+        for number, (name, data) in enumerate(events, after + 1)
+    ]
+    last = after + len(rows)
+    connection.execute(run_events.insert(), rows)
+    connection.execute(runs.update().where(r.id == identifier).values(last_event=last))
+    return last
+
+
+def _require(connection: sa.Connection, owner: str, identifier: str) -> sa.Row[str, int]:
+    query = sa.select(r.status, r.last_event).where(r.id == identifier, r.owner == owner)
+    run = connection.execute(query).first()
+    if run is None:
+        raise conversations.not_found("run")
+    return run

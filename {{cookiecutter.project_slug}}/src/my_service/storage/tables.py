@@ -1,0 +1,65 @@
+"""The schema. After a change, `make migration MESSAGE="..."` writes the step that gets there.
+
+Text from users and models is stored as JSON, because PostgreSQL refuses a NUL character.
+"""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+conversations = sa.Table(
+    "conversations",
+    metadata,
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("owner", sa.String(64), nullable=False),
+    sa.Column("title", sa.Text),
+    sa.Column("turns", sa.Integer, nullable=False, default=0),
+    sa.Column("size", sa.BigInteger, nullable=False, default=0),  # Bytes in answered turns.
+    # The turn in progress. A request's names its replica too; a run belongs to no replica.
+    sa.Column("holder", sa.String(32)),
+    sa.Column("replica", sa.String(32), index=True),
+    sa.Index("ix_conversations_owner_id", "owner", "id"),
+)
+
+# A turn's replies are written in one piece, so a tool call is never stored without its result.
+turns = sa.Table(
+    "turns",
+    metadata,
+    sa.Column(
+        "conversation_id", sa.ForeignKey("conversations.id", ondelete="CASCADE"), primary_key=True
+    ),
+    sa.Column("position", sa.Integer, primary_key=True),
+    sa.Column("asked", sa.Text, nullable=False),
+    sa.Column("replies", sa.Text),
+)
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("owner", sa.String(64), nullable=False),
+    sa.Column("conversation_id", sa.ForeignKey("conversations.id", ondelete="CASCADE"), index=True),
+    sa.Column("asked", sa.Text, nullable=False),
+    sa.Column("request_id", sa.String(128), nullable=False),
+    sa.Column("idempotency_key", sa.String(64)),
+    sa.Column("status", sa.String(16), nullable=False, index=True),
+    sa.Column("attempt", sa.String(32)),  # Only this execution may write events.
+    sa.Column("last_event", sa.Integer, nullable=False, default=0),
+    sa.UniqueConstraint("owner", "idempotency_key", name="uq_runs_idempotency"),
+)
+
+run_events = sa.Table(
+    "run_events",
+    metadata,
+    sa.Column("run_id", sa.ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("name", sa.String(64), nullable=False),
+    sa.Column("data", sa.Text, nullable=False),
+)
+
+replicas = sa.Table(
+    "replicas",
+    metadata,
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("beats", sa.BigInteger, nullable=False),
+)

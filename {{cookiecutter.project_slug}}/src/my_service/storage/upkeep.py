@@ -1,0 +1,79 @@
+"""Show that this replica is alive, and pick up after those that are not.
+
+DBOS recovers a replica's runs when told to. Deciding that a replica is gone is up to us.
+"""
+
+import logging
+
+import anyio
+import sqlalchemy as sa
+
+from ..web.problems import Problem
+from . import conversations, runs
+from .database import Database, Unavailable, reason_for
+from .engine import Engine
+from .stored_turns import StoredTurns
+from .tables import replicas
+
+log = logging.getLogger(__name__)
+
+
+def beat(connection: sa.Connection, replica: str) -> dict[str, int]:
+    """Return every replica's count of beats."""
+    mine = replicas.update().where(replicas.c.id == replica).values(beats=replicas.c.beats + 1)
+    if not connection.execute(mine).rowcount:
+        connection.execute(replicas.insert(), {"id": replica, "beats": 0})
+    return {row.id: row.beats for row in connection.execute(replicas.select())}
+
+
+def leave(connection: sa.Connection, replica: str) -> None:
+    connection.execute(replicas.delete().where(replicas.c.id == replica))
+
+
+class Upkeep:
+    def __init__(
+        self, database: Database, engine: Engine, turns: StoredTurns, timeout: float
+    ) -> None:
+        self._database, self._engine, self._turns, self._timeout = database, engine, turns, timeout
+        # Each replica's count, and since when by our own clock: machines' clocks disagree.
+        self._seen: dict[str, tuple[int, float]] = {}
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._round()
+            except (Unavailable, sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+                log.warning(
+                    "upkeep is waiting for the database", extra={"reason": reason_for(error)}
+                )
+                self._seen.clear()  # Nobody could beat during an outage.
+            await anyio.sleep(min(1, self._timeout / 4))
+
+    async def _round(self) -> None:
+        # Work first and replicas second: a replica registers before it takes any work.
+        held = await self._database.run(conversations.held_by_requests)
+        busy = await self._engine.busy_replicas()
+        alive = await self._alive()
+        if gone := busy - alive:
+            log.info("recovering runs", extra={"replicas": sorted(gone)})
+            await self._engine.recover(gone)
+        await self._turns.release_abandoned(held, alive)
+
+        # Recorded steps hold users' text, and are of no use once their run has ended.
+        if ended := await self._engine.ended():
+            problem = Problem(500, "internal", "the run could not be finished")
+            for run_id in (run_id for run_id, completed in ended.items() if not completed):
+                await self._database.run(runs.finish, run_id, None, problem)
+            await self._engine.forget(ended)
+
+    async def _alive(self) -> set[str]:
+        counts = await self._database.run(beat, self._turns.replica)
+        now, before = anyio.current_time(), self._seen
+        self._seen = {
+            replica: before[replica] if before.get(replica, (None,))[0] == count else (count, now)
+            for replica, count in counts.items()
+        }
+        silent = {each for each, (_, since) in self._seen.items() if now - since > self._timeout}
+        for replica in silent:
+            await self._database.run(leave, replica)
+        return counts.keys() - silent

@@ -29,8 +29,10 @@ soak:
 # Some of it, quickly: make bench ARGS="fan-10 --rounds 1"
 bench: uv
 	rm -rf build/bench
-	$(RUN) cookiecutter . --no-input -o build/bench project_name="Bench Service"
-	$(RUN) --with-editable build/bench/bench-service python -m benchmarks --output build/bench $(ARGS)
+	$(RUN) cookiecutter . --no-input -o build/bench project_name="Bench Agent"
+	$(RUN) cookiecutter . --no-input -o build/bench project_name="Bench Durable" kind=durable-agent
+	$(RUN) --with-editable build/bench/bench-agent --with-editable build/bench/bench-durable \
+		python -m benchmarks --output build/bench $(ARGS)
 
 # Needs llama-server or micromamba on PATH, and downloads a 270 MB model once.
 test-live: uv

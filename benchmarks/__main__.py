@@ -15,8 +15,9 @@ import uvloop
 from . import servers
 from .chart import draw
 from .load import Load
+from .seed import seed
 from .servers import OURS
-from .workloads import HEADLINE, WIDE, Work
+from .workloads import HEADLINE, STORED, WIDE, Work
 
 Figures = dict[str, float]
 
@@ -65,10 +66,12 @@ async def measure(server: servers.Server, work: Work, seconds: float) -> Figures
 
 def compare(work: Work, upstream: str, options: argparse.Namespace) -> dict[str, Figures]:
     names = [OURS, *([] if options.alone else work.rivals)]
+    package = "bench_durable" if work in STORED.values() else "bench_agent"
     rounds: dict[str, list[Figures]] = {name: [] for name in names}
     for _ in range(options.rounds):
         for name in names:
-            with servers.contender(name, work, upstream, options.package) as server:
+            with servers.contender(name, work, upstream, package) as server:
+                seed(server.folder / "data.db", work.conversations)
                 rounds[name].append(uvloop.run(measure(server, work, options.seconds)))
     return {
         name: {key: statistics.median(each[key] for each in figures) for key in COLUMNS}
@@ -86,10 +89,9 @@ def row(work: Work, name: str, results: dict[str, Figures]) -> str:
 
 
 def main() -> None:
-    everything = HEADLINE | WIDE
+    everything = HEADLINE | WIDE | STORED
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
     parser.add_argument("work", nargs="*", help=f"any of: {' '.join(everything)}")
-    parser.add_argument("--package", default="bench_service", help="the installed service")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--alone", action="store_true", help="leave out the rivals")

@@ -1,6 +1,7 @@
 """Drive one server with closed-loop clients, and check every reply."""
 
 import asyncio
+import itertools
 import json
 import time
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from pydantic_core import from_json
 
+from .seed import TURNS, conversation_id
 from .upstream import RESULT, token
 from .workloads import Work
 
@@ -40,22 +42,36 @@ class Load:
         async def client(index: int) -> None:
             # Out of step, as real clients are: tokens that land together are cheaper.
             await asyncio.sleep(index / self._work.clients * min(0.5, seconds / 4))
-            await self._request(tally)
-            while time.perf_counter() < end:
-                await self._request(tally)
+            body = self._body
+            for count in itertools.count():
+                if self._work.stored_turns and count % self._work.stored_turns == 0:
+                    body = await self._in_new_conversation()
+                await self._request(tally, body)
+                if time.perf_counter() > end:
+                    return
 
         async with asyncio.timeout(seconds + 120), asyncio.TaskGroup() as group:
             for index in range(self._work.clients):
                 group.create_task(client(index))
         return tally
 
-    async def _request(self, tally: Tally) -> None:
+    async def _in_new_conversation(self) -> bytes:
+        async with self._session.post(self._url.replace("chat", "conversations")) as response:
+            conversation = {"conversation_id": (await response.json())["id"]}
+        return json.dumps(json.loads(self._body) | conversation).encode()
+
+    def _next_url(self) -> str:
+        self._asked += 1  # A new one each time, so that nobody gains from a cache.
+        if count := self._work.conversations:
+            return f"{self._url}/{conversation_id(self._asked * 7919 % count)}"
+        return f"{self._url}?q=term+{self._asked}"
+
+    async def _request(self, tally: Tally, question: bytes) -> None:
         began, body, waiting = time.perf_counter(), bytearray(), self._chat and self._work.stream
-        self._asked += 1  # A new query each time, so that nobody gains from a cache.
         async with (
-            self._session.post(self._url, data=self._body, headers=_JSON)
+            self._session.post(self._url, data=question, headers=_JSON)
             if self._chat
-            else self._session.get(f"{self._url}?q=term+{self._asked}")
+            else self._session.get(self._next_url())
         ) as response:
             async for data in response.content.iter_any():
                 body += data
@@ -71,6 +87,8 @@ class Load:
             raise RuntimeError(f"wrong reply ({response.status}): {bytes(body[-300:])!r}")
 
     def _is_right(self, body: bytes) -> bool:
+        if self._work.conversations:
+            return len(from_json(body)["messages"]) == 2 * TURNS
         if not self._work.stream:
             reply = from_json(body)
             return bool(

@@ -28,6 +28,7 @@ class Server:
     url: str
     process: psutil.Process
     seconds_to_ready: float
+    folder: Path
 
     def cpu_seconds(self) -> float:
         times = self.process.cpu_times()
@@ -60,7 +61,9 @@ def _running(
                 if process.poll() is not None or time.perf_counter() - began > 60:
                     raise RuntimeError(Path(log.name).read_text())
                 time.sleep(0.005)
-            yield Server(url, psutil.Process(process.pid), time.perf_counter() - began)
+            yield Server(
+                url, psutil.Process(process.pid), time.perf_counter() - began, Path(folder)
+            )
         finally:
             process.kill()
             process.wait()

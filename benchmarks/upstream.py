@@ -83,13 +83,15 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         body, self._body = self._body, bytearray()
-        order = _ORDER.search(body)
+        order = _ORDER.match(body, max(0, body.rfind(b"order: ")))
         if order is None:
             self._later(SOURCE_DELAY, self._write, _FOUND)
             return
         count, pause, tools = int(order[1]), float(order[2]), int(order[3])
         self._write(_STREAM + _delta(role="assistant"))
-        if tools and body.count(b"Result 0") < tools:  # No answer without every tool's result.
+        if (
+            tools and body.count(b"Result 0", order.end()) < tools
+        ):  # No answer without every tool's result.
             self._write(_tool_calls(tools))
         elif pause:
             self._trickle(_tokens(count), 0, pause)

@@ -16,6 +16,10 @@ class Work:
     sources: int = 3
     history_bytes: int = 0
     settings: dict[str, str] = field(default_factory=dict)
+    stored_turns: int = 0
+    """Turns in each conversation before a client starts a new one."""
+    conversations: int = 0
+    """How many the database holds beforehand."""
 
 
 def _turn(title: str, clients: int, pause: float, pydantic: float, sdk: float) -> Work:
@@ -55,4 +59,15 @@ WIDE = {
     "trio-100": replace(_TRIO, title="Fan-out on trio, 100 clients", clients=100),
     "limit-1x": replace(_LIMITED, title="At the admission limit", clients=100),
     "limit-2x": replace(_LIMITED, title="At twice the admission limit", clients=200),
+}
+
+_UNSTORED = replace(_TURN, rivals={})
+_READ = Work("", "/v1/conversations", 10, stream=False)
+
+# These run the durable-agent kind, on SQLite.
+STORED = {
+    "unstored": replace(_UNSTORED, title="Turn, not stored"),
+    "stored": replace(_UNSTORED, title="Turn, stored (10 to a conversation)", stored_turns=10),
+    "read-1k": replace(_READ, title="Read a conversation among 1,000", conversations=1000),
+    "read-100k": replace(_READ, title="Read a conversation among 100,000", conversations=100_000),
 }

@@ -74,9 +74,7 @@ def test_any_length_of_name_passes_the_format_check_with_no_marker_left(tmp_path
     leftovers = rb"\[(agent|storage)(:\w+)?\]| only\] |cookiecutter"
     if name != "My Service":
         leftovers += rb"|my[-_]service|My Service"
-    assert not [
-        path for path, data in contents(project).items() if re.search(leftovers, data)
-    ]
+    assert not [path for path, data in contents(project).items() if re.search(leftovers, data)]
     tool("ruff", "format", "--no-cache", "--diff", cwd=project)
     tool("ruff", "check", "--no-cache", cwd=project)
 

@@ -13,7 +13,7 @@ serve: uv
 # Restarts when a file changes. With no upstreams yet: make dev COMMAND=demo
 COMMAND ?= serve
 dev: uv
-	APP_DRAIN_TIMEOUT=1 $(RUN) watchfiles "my-service $(COMMAND)" src $(wildcard .env)
+	APP_DRAIN_TIMEOUT=1 $(RUN) python scripts/dev.py my-service $(COMMAND)
 
 # The drills mostly wait, so four workers help even on two cores.
 test: lint

@@ -66,13 +66,19 @@ def test_a_mistake_is_named_without_its_value(load, line, words):
     assert "secret" not in str(caught.value)
 
 
+def test_a_value_is_taken_as_it_is_written(load):
+    settings = load(CLEAN + "APP_API_KEYS=a${b}c\nAPP_LOG_LEVEL=DEBUG")
+    assert (settings.api_keys[0].get_secret_value(), settings.log_level) == ("a${b}c", "debug")
+
+
 def test_utf_16_is_named(load):
     with pytest.raises(SettingsError, match="save it as UTF-8"):
         load(CLEAN.encode("utf-16"))
 
 
 def test_the_environment_wins_and_a_foreign_name_is_only_a_warning(load, caplog):
-    assert load(CLEAN, APP_CALL_TIMEOUT="7", APP_ENV="production").call_timeout == 7
+    foreign = dict.fromkeys(["APP_ENV", "APP_PATH", "APP_CONFIG", "APP_AUTHOR", "APP_HOME"], "x")
+    assert load(CLEAN, APP_CALL_TIMEOUT="7", **foreign).call_timeout == 7
     assert "APP_ENV is not a setting" in caplog.text
 
 

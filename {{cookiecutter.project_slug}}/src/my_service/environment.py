@@ -45,7 +45,7 @@ def load_dotenv(path: Path = Path(".env")) -> None:
             blank_lines = entry.original.string.removesuffix(entry.original.string.lstrip())
             line = entry.original.line + blank_lines.count("\n")
             raise SettingsError(f"{path}, line {line}: expected NAME=value, with quotes closed")
-    for name, value in dotenv_values(stream=io.StringIO(text)).items():
+    for name, value in dotenv_values(stream=io.StringIO(text), interpolate=False).items():
         os.environ.setdefault(name.upper() if name.upper() in _KNOWN else name, value or "")
 
 
@@ -66,7 +66,7 @@ def load_settings(overrides: Mapping[str, Any] | None = None) -> Settings:
 
 def _report_unknown(name: str) -> None:
     suffixes = [known[4:] for known in _KNOWN]
-    if close := difflib.get_close_matches(name[4:].upper(), suffixes, n=1, cutoff=0.75):
+    if close := difflib.get_close_matches(name[4:].upper(), suffixes, n=1, cutoff=0.81):
         raise SettingsError(f"{name} is not a setting: did you mean APP_{close[0]}?")
     # Not an error: hosting platforms set names such as APP_ENV for their own use.
     log.warning("%s is not a setting, and has no effect", name)

@@ -54,6 +54,7 @@ Url = Annotated[str, AfterValidator(_check_url)]
 Key = Annotated[SecretStr, AfterValidator(_check_key)]
 Timeout = Annotated[float, Field(gt=0, le=1e6)]
 Wait = Annotated[float, Field(ge=0, le=1e6)]
+AnyCase = BeforeValidator(lambda text: str(text).lower())
 Limit = Annotated[int, Field(ge=1)]
 
 
@@ -71,7 +72,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     backend: Literal["asyncio", "trio"] = "asyncio"
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
 
     # Without keys only loopback is served, unless `auth` is "none": a gateway does the checking.
     api_keys: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(default_factory=list)

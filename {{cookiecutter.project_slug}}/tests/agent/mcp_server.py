@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import anyio
+from mcp import MCPError, types
 from mcp.server import MCPServer
 
 server = MCPServer("practice", log_level="CRITICAL")
@@ -25,6 +26,14 @@ async def wait(marker: str) -> None:
         await anyio.sleep_forever()
     finally:
         open(f"{marker}.cancelled", "w").close()  # noqa: ASYNC230
+
+
+@server.tool()
+async def read(path: str) -> types.EmbeddedResource:
+    """Return a text resource, or refuse the call."""
+    if not path:
+        raise MCPError(types.INVALID_PARAMS, "path is empty")
+    return types.EmbeddedResource(resource=types.TextResourceContents(uri="file:///a", text="text"))
 
 
 @server.tool()

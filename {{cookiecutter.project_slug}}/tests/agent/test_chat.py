@@ -1,6 +1,7 @@
 """The four patterns and the limits, on the agent's routes."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,7 @@ from my_service.demo.server import Call
 
 from ..support.events import ending, read_events
 from ..support.service import raw_request
+from ..support.tls import secure_upstream
 from ..support.traces import TRACEPARENT, collect_traces, span_names
 from ..support.upstream import (
     after_all_arrive,
@@ -205,3 +207,42 @@ def test_model_and_tool_calls_have_spans(serve, upstream):
     upstream.scripts[model.PATH] = tools_then_report(search("docs"))
     serve(env=collect_traces(upstream)).post("/v1/chat", json=STREAMED, headers=TRACEPARENT)
     eventually(lambda: {"model", "tool search", "docs"} <= span_names(upstream))
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "pause"), [(10, 1, 0.004), (3000, 1000, 0)], ids=["trickle", "burst"]
+)
+def test_an_answer_over_tls_is_whole_when_the_server_closes_after_it(
+    serve, tmp_path, count, size, pause
+):
+    def answer(call):
+        model.say(call, f" {'x' * size}" * count, pause)
+        call.cut()
+
+    with secure_upstream({model.PATH: answer}, tmp_path) as (secure, trusted):
+        service = serve(env=trusted, model_url=f"{secure.url}/v1")
+        for _ in range(3):
+            with service.stream("POST", "/v1/chat", json=STREAMED) as response:
+                time.sleep(0.2)  # So that back-pressure reaches the model's socket.
+                response.read()
+            assert (len(text_of(response)), ending(response)) == (count * (size + 1), "done")
+
+
+def test_an_escaped_echo_of_the_prompt_is_not_logged(serve, upstream):
+    upstream.scripts[model.PATH] = lambda call: call.reply(
+        {"too long": call.json["messages"][1]}, 400
+    )
+    service = serve()
+    service.post("/v1/chat", json={"messages": [{"role": "user", "content": "Жж😀 " * 5}]})
+    [line] = eventually(lambda: service.lines("model answered 400"))
+    assert "too long" in line["reason"]
+    assert not any(trace in line["reason"] for trace in ("Ж", "0416"))
+
+
+@pytest.mark.parametrize("path", ["/v1/chat", "/v1/chat/completions"])
+def test_a_flood_of_unknown_fields_costs_no_more_than_parsing_it(serve, path):
+    service, junk = serve(), dict.fromkeys(map(str, range(200_000)), 0)
+    before = service.process.memory_info().rss
+    for body in (QUESTION | junk, {"messages": [QUESTION["messages"][0] | junk]}):
+        assert "too many fields" in service.post(path, json=body).text
+    assert service.process.memory_info().rss - before < 100_000_000

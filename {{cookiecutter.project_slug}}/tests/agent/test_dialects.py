@@ -41,6 +41,7 @@ def part(name=None, arguments=None, **fields):
 A, B = '{"q": "a"}', '{"q": "b"}'
 TWO_CALLS = {
     "no index": [part("f", A, id="1"), part("f", B[:4], id="2"), part(None, B[4:])],
+    "index only at first": [part("f", A[:4], index=0), part(None, A[4:]), part("f", B, index=1)],
     "index always 0": [part("f", A, index=0, id="1"), part("f", B, index=0, id="2")],
     "empty ids": [part("f", A, index=0, id=""), part("f", B, index=1, id="")],
     "repeated ids": [part("f", A, index=0, id="1"), part("f", B, index=1, id="1")],
@@ -103,7 +104,17 @@ def test_reasoning_is_never_part_of_the_answer(field):
 
 
 @pytest.mark.parametrize(
-    "chunk", [b"data: {\n\n", frame([1]), delta(content=5), frame({"error": "x"})]
+    "chunk",
+    [
+        b"data: {\n\n",
+        frame([1]),
+        delta(content=5),
+        frame({"error": "x"}),
+        frame({"object": "error", "message": "x"}),
+        b'error: {"message": "x"}\n\n',
+        delta("error"),
+        part("f", A[:4]) + delta("abort"),
+    ],
 )
 def test_a_bad_chunk_is_an_upstream_error(chunk):
     with pytest.raises(UpstreamError):

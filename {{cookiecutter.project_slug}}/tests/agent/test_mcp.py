@@ -60,6 +60,8 @@ def test_a_stdio_server_is_called_cancelled_and_restarted(start, upstream, tmp_p
     service = start({"s": STDIO, "missing": {"command": "no-such-program"}})
     wait_until_it_adds(service, upstream)
     assert use(service, upstream, ("s__add", {"a": "x"}))[0].startswith("Error")
+    text, refusal = use(service, upstream, ("s__read", {"path": "a"}), ("s__read", {"path": ""}))
+    assert (text, "path is empty" in refusal) == ("text", True)
     assert_cancellation_reaches_it(service, upstream, tmp_path / "marker")
     died, searched = use(service, upstream, ("s__die", {}), search("docs"))
     assert (died[:5], json.loads(searched)["from"]) == ("Error", "docs")

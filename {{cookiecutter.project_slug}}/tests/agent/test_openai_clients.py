@@ -25,10 +25,8 @@ def test_plain_with_parts_and_sampling(client, upstream):
     assert (reply.choices[0].message.content, reply.usage.total_tokens) == ("ok", 30)
     sent = upstream.calls[-1].json
     assert options.items() <= sent.items()
-    assert sent["messages"][1:3] == [
-        {"role": "system", "content": "c"},
-        {"role": "user", "content": "ab"},
-    ]
+    assert sent["messages"][0]["content"].endswith("\n\nc")
+    assert sent["messages"][1] == {"role": "user", "content": "ab"}
     history = [*messages, reply.choices[0].message.model_dump(), *QUESTION["messages"]]
     assert client.chat.completions.create(model="any", messages=history).choices[0].message.content
 
@@ -42,6 +40,8 @@ def test_streamed_with_usage(client, upstream):
     assert (choice.message.role, choice.message.content) == ("assistant", "ok")
     assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
     assert reply.usage.total_tokens == 30
+    history = [*QUESTION["messages"], choice.message, *QUESTION["messages"]]
+    assert client.chat.completions.create(model="any", messages=history).choices[0].message.content
 
 
 def test_the_sdk_raises_errors_mid_stream_too(client, upstream):

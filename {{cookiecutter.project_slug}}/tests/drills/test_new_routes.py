@@ -1,5 +1,6 @@
 """A route that a user adds gets the patterns with no effort."""
 
+import asyncio
 import time
 
 import anyio
@@ -62,6 +63,10 @@ def add_routes():
         tasks.add_task(anyio.sleep, 0.1)
         tasks.add_task(sources["docs"].get_json)
 
+    @router.get("/stray")
+    async def await_a_cancelled_future():
+        raise asyncio.CancelledError
+
     protect = app_module.protect
 
     def protect_with_handler(app, rules):
@@ -109,3 +114,9 @@ def test_a_stall_is_reported_and_no_call_starts_after_the_deadline(serve, upstre
 def test_the_end_of_a_reply_is_not_taken_for_a_disconnect(serve, upstream):
     assert serve(add_routes).get("/later").status_code == 200
     wait_for_calls(upstream, 1)
+
+
+def test_a_stray_cancellation_is_a_problem_reply(serve):
+    service = serve(add_routes, backend="asyncio")
+    service.expect_traceback = True
+    assert ending(service.get("/stray")) == "internal"

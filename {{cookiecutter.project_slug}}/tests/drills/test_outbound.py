@@ -1,16 +1,19 @@
 """What an upstream can send back, and how it is reached: TLS and proxies."""
 
 import gzip
-import ssl
+import select
+import socket
 import zlib
+from contextlib import suppress
 
 import pytest
-import trustme
 
 from my_service.demo.server import PracticeUpstream
 
 from ..support.events import ending
+from ..support.tls import secure_upstream
 from ..support.upstream import answer_with, assert_released, quick_source
+from ..support.waiting import eventually
 
 SEARCH = "/v1/search?q=x"
 GZIP = {"content-encoding": "gzip"}
@@ -67,12 +70,7 @@ def test_a_cookie_is_never_sent_back(serve, upstream):
 
 
 def test_tls_is_verified(serve, tmp_path):
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    trusted = {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
-    secure = PracticeUpstream({"/a": quick_source}, context)
-    with secure.running():
+    with secure_upstream({"/a": quick_source}, tmp_path) as (secure, trusted):
         wrong_name = secure.url.replace("127.0.0.1", "localhost")
         service = serve(env=trusted, sources={"a": f"{secure.url}/a", "b": f"{wrong_name}/a"})
         reply = service.get(f"{SEARCH}&partial=true").json()
@@ -96,3 +94,47 @@ def test_the_standard_proxy_variables_work(serve, upstream):
     assert {call.target for call in proxy.calls} == targets
     assert {call.headers["proxy-authorization"] for call in proxy.calls} == {"Basic dXNlcjpwYXNz"}
     assert [call.path for call in upstream.calls] == ["/wiki"]
+
+
+def test_a_transports_error_is_logged_without_the_proxys_password_or_the_path(serve, upstream):
+    upstream.scripts["/hook/path-secret"] = lambda call: call.send_raw(b"nonsense\r\n\r\n")
+    sources = {"a": "https://localhost:1/", "b": f"{upstream.url}/hook/path-secret"}
+    env = {"HTTPS_PROXY": upstream.url.replace("//", "//user:pass@")}
+    service = serve(env=env, sources=sources, max_attempts=1)
+    service.get(f"{SEARCH}&partial=true")
+    assert "404" in eventually(lambda: service.lines("a did not answer"))[0]["reason"]
+    eventually(lambda: service.lines("b did not answer"))
+    assert not any(secret in service.log for secret in ("dXNlcjpw", "pass@", "path-secret"))
+
+
+def test_no_content_is_not_an_error_and_a_stream_holds_only_valid_json(serve, upstream):
+    upstream.scripts["/news"] = lambda call: call.reply(b"", 204)
+    upstream.scripts["/docs"] = lambda call: call.reply(b"1e999")
+    assert serve().get("/v1/search/stream?q=x").text.count('"result":null') == 2
+
+
+def tunnel(call):
+    host, port = call.target.split(":")
+    with socket.create_connection((host, int(port))) as server, suppress(OSError):
+        call.send_raw(b"HTTP/1.1 200 OK\r\n\r\n")
+        other = {server: call.connection, call.connection: server}
+        while True:
+            ready = select.select(list(other), [], [])[0][0]
+            if not (data := ready.recv(65536)):
+                call.cut()
+            other[ready].sendall(data)
+
+
+@pytest.mark.parametrize("proxied", [False, True])
+def test_a_large_tls_reply_is_whole_when_the_server_closes_after_it(
+    serve, upstream, tmp_path, proxied
+):
+    text = "x" * 3_000_000
+    script = {"/a": lambda call: (call.reply(text, 200, {"connection": "close"}), call.cut())}
+    with secure_upstream(script, tmp_path) as (secure, env):
+        upstream.scripts[secure.url.removeprefix("https://")] = tunnel
+        env |= {"HTTPS_PROXY": upstream.url} if proxied else {}
+        service = serve(env=env, sources={"a": f"{secure.url}/a"}, max_attempts=1)
+        for _ in range(5):
+            assert len(service.get(SEARCH).json()["results"]["a"]) == len(text)
+    assert len(upstream.calls) == 5 * proxied

@@ -145,3 +145,9 @@ def test_only_http_1_is_offered(serve):
         raw_request("/x", connection="upgrade", upgrade="websocket", **key)
     ) as client:
         assert client.recv(4096).startswith(b"HTTP/1.1 403")
+
+
+def test_half_a_requests_head_does_not_hold_a_connection(serve):
+    service = serve(send_timeout=0.4)
+    with takes(0.4), service.connect(b"GET /healthz HTTP/1.1\r\nhost: loc") as client:
+        assert client.recv(1) == b""

@@ -94,7 +94,9 @@ def test_nothing_is_left_behind(serve, upstream):
     service, outcomes, memory = serve(**limits), Counter(), []
 
     def resources():
-        return service.metric("app_tasks"), service.process.num_fds()
+        # Sockets and pipes. Files are left out, because a pool may open its own on first use.
+        descriptors = service.process.num_fds() - len(service.process.open_files())
+        return service.metric("app_tasks"), descriptors
 
     baseline = resources()
     for quarter in range(4):

@@ -1,3 +1,5 @@
+import math
+
 import anyio
 import pytest
 
@@ -58,3 +60,18 @@ def test_a_hundred_thousand_items_never_have_more_tasks_than_the_limit(backend):
         assert max(counts) <= 50
 
     anyio.run(main, backend=backend)
+
+
+def test_settled_does_not_hide_a_deadline_behind_a_failed_cleanup(backend):
+    async def fail_in_cleanup(seconds):
+        try:
+            await anyio.sleep(seconds)
+        finally:
+            raise ValueError
+
+    async def main():
+        with anyio.fail_after(1):
+            await fan_out_settled(fail_in_cleanup, [9], limit=math.inf)
+
+    with pytest.raises(TimeoutError):
+        run_virtually(main, backend)

@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
@@ -30,7 +30,7 @@ class _Delta(TypedDict, total=False):
     refusal: str | None
     reasoning: str | None  # Ollama, vLLM
     reasoning_content: str | None  # llama.cpp, DeepSeek
-    tool_calls: list[_CallDelta] | None
+    tool_calls: Annotated[list[_CallDelta], Field(fail_fast=True)] | None
 
 
 class _Choice(TypedDict, total=False):
@@ -45,9 +45,10 @@ class _Usage(TypedDict, total=False):
 
 
 class _Chunk(TypedDict, total=False):
-    choices: list[_Choice] | None
+    choices: Annotated[list[_Choice], Field(fail_fast=True)] | None
     usage: _Usage | None
     error: Any
+    message: Any  # Some servers send an error object with no wrapper.
 
 
 _parse = TypeAdapter(_Chunk).validator.validate_json
@@ -115,7 +116,7 @@ class Assembler:
     def feed(self, data: bytes, events: list[Event]) -> None:
         """Take one chunk, and add its text to `events`. Raises `ValueError` if malformed."""
         chunk: _Chunk = _parse(data)
-        if error := chunk.get("error"):
+        if error := chunk.get("error") or ("choices" not in chunk and chunk.get("message")):
             raise ModelFailed(error)
         if usage := chunk.get("usage"):  # A running total, where it comes more than once.
             read, written = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
@@ -131,7 +132,10 @@ class Assembler:
                 events.append(Event("token", {"text": text}))
             for call in delta.get("tool_calls") or ():
                 self._add_to_call(call)
-            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            if reason := choice.get("finish_reason"):
+                if reason in ("error", "abort"):
+                    raise ModelFailed(f"finish reason {reason}")
+                self.finish_reason = reason
 
     def _add_to_call(self, delta: _CallDelta) -> None:
         function = delta.get("function") or {}
@@ -150,7 +154,7 @@ class Assembler:
                 given_id, bool(draft and draft.name == name and given_id in ("", draft.id))
             )
             self._drafts.append(draft)
-        self._latest[index] = draft
+        self._latest[index] = self._latest[None] = draft
         if name and not draft.name:
             draft.name = name
             self.size += len(name)

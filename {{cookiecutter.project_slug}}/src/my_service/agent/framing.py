@@ -38,6 +38,8 @@ class EventDecoder:
             if line.startswith(b"data:") or line == b"data":
                 self._data.append(line[5:].removeprefix(b" "))
                 self._size += len(line)
+            elif line.startswith(b"error:"):  # Not in the standard, but llama.cpp has sent it.
+                events.append(b'{"error":%b}' % line[6:])
             elif not line and self._data and self._size <= self._max_bytes:
                 events.append(b"\n".join(self._data))
                 self._data.clear()

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ..concurrency.fanout import fan_out
 from ..concurrency.streams import Emit
@@ -21,8 +22,7 @@ class Loop:
     max_tool_calls: int
 
     async def __call__(self, turn: Turn, emit: Emit[Event]) -> Ending:
-        messages: list[Message] = [{"role": "system", "content": self.system_prompt}]
-        messages += turn.messages
+        messages = self._with_prompt(turn.messages)
         usage = Usage()
         for steps_left in reversed(range(self.max_steps)):
             step = await self.ask_model(Turn(messages, turn.options), emit)
@@ -33,6 +33,12 @@ class Loop:
                 messages.append(step.as_message())
                 messages += await self._use_tools(step.tool_calls, emit)
         raise Problem(500, "step_limit", f"no answer after {self.max_steps} model calls")
+
+    def _with_prompt(self, given: list[Message]) -> list[Message]:
+        """Many chat templates allow only one system message, so the client's joins ours."""
+        theirs = list(takewhile(lambda message: message["role"] == "system", given))
+        prompt = "\n\n".join([self.system_prompt, *(message["content"] for message in theirs)])
+        return [{"role": "system", "content": prompt}, *given[len(theirs) :]]
 
     async def _use_tools(self, calls: list[ToolCall], emit: Emit[Event]) -> list[Message]:
         allowed = {call.id for call in calls[: self.max_tool_calls]}

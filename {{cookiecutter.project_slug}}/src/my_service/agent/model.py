@@ -51,7 +51,9 @@ class Model:
 
 async def read_stream(reply: Reply, emit: Emit[Event]) -> Assembler:
     decoder, assembler = EventDecoder(reply.max_bytes), Assembler()
+    first = b""
     while chunk := await reply.receive():
+        first = first or chunk[:4096]
         size_before = assembler.size
         events: list[Event] = []
         failure = None
@@ -79,7 +81,9 @@ async def read_stream(reply: Reply, emit: Emit[Event]) -> Assembler:
         if events and len(chunk) < _TRICKLE:
             reply.hold(_HOLD)
     if assembler.finish_reason is None:
-        raise reply.error("ended its stream before the answer was finished", transient=True)
+        # Some servers answer 200 with a plain JSON error.
+        reason = first.decode(errors="replace") if first.startswith(b'{"error"') else ""
+        raise reply.error("ended its stream before the answer was finished", reason, transient=True)
     return assembler
 
 

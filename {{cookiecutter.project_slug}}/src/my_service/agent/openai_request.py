@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import BaseModel, ConfigDict, Field, with_config
+from pydantic import BaseModel, Field, with_config
 from typing_extensions import TypedDict
 
 from .contract import Message, Turn
-from .routes import Text
+from .routes import FewFields, StrictBody, Text
 
 Number = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -21,12 +21,14 @@ class OpenAIMessage(TypedDict):
     role: Literal["system", "developer", "user", "assistant"]
     content: Text | Annotated[list[TextPart], Field(fail_fast=True)]
     name: NotRequired[Text | None]
-    # Empty fields that come along when a client sends one of our replies back as history.
+    # Fields that come along when a client sends one of our replies back as history.
     refusal: NotRequired[None]
     audio: NotRequired[None]
     function_call: NotRequired[None]
     tool_calls: NotRequired[Annotated[list[Any], Field(max_length=0)] | None]
     annotations: NotRequired[Any]
+    parsed: NotRequired[Any]
+    reasoning_content: NotRequired[Any]
 
 
 class StreamOptions(BaseModel):
@@ -37,7 +39,7 @@ class TextFormat(BaseModel):
     type: Literal["text"]
 
 
-class Sampling(BaseModel):
+class Sampling(StrictBody):
     """Passed on to each model call."""
 
     temperature: Annotated[Number, Field(ge=0, le=2)] | None = None
@@ -47,14 +49,14 @@ class Sampling(BaseModel):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     seed: int | None = None
-    stop: Text | Annotated[list[Text], Field(max_length=16)] | None = None
+    stop: Text | Annotated[list[Text], Field(max_length=16, fail_fast=True)] | None = None
     reasoning_effort: Text | None = None
 
 
 class CompletionRequest(Sampling):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    messages: Annotated[list[OpenAIMessage], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[
+        list[Annotated[OpenAIMessage, FewFields]], Field(min_length=1, fail_fast=True)
+    ]
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     # Accepted only with the value that changes nothing. The agent brings its own tools.

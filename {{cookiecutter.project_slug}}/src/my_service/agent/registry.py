@@ -73,6 +73,8 @@ def _from_function(
         try:
             values = model.model_validate_json(arguments)
         except ValidationError as error:
+            if error.error_count() > 100:
+                raise ToolError("invalid arguments: they do not follow the schema") from None
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ToolError(f"invalid arguments: {'; '.join(faults)}") from None
         return await fn(**vars(values), **dict.fromkeys(injected, context))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import anyio
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, ConfigDict, Field, with_config
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator, with_config
 from pydantic.functional_validators import AfterValidator  # [storage]
 from typing_extensions import TypedDict
 
@@ -25,16 +25,31 @@ Id = Annotated[str, AfterValidator(lambda text: text if text.isascii() and text.
 # [storage:end]
 
 
+def _few_fields(value: object) -> object:
+    """pydantic makes an error for each unknown field, and a body can hold a million of them."""
+    if isinstance(value, dict) and len(value) > 64:
+        raise ValueError("has too many fields")
+    return value
+
+
+FewFields = BeforeValidator(_few_fields)
+
+
+class StrictBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    _check_size = model_validator(mode="before")(_few_fields)
+
+
 @with_config(extra="forbid")
 class ChatMessage(TypedDict):
     role: Literal["system", "user", "assistant"]
     content: Text
 
 
-class ChatRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+class ChatRequest(StrictBody):
+    messages: Annotated[
+        list[Annotated[ChatMessage, FewFields]], Field(min_length=1, fail_fast=True)
+    ]
     stream: bool = False
     conversation_id: Id | None = None  # [storage]
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic_core import to_json
 
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
-from ..concurrency.unwrap import unwrap_single
+from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..upstream.client import Policy
 from ..upstream.retries import Retrier
 from ..web.problems import report
@@ -46,7 +46,8 @@ class Toolbox:
     async def run(self, call: ToolCall) -> ToolResult:
         """A failure is the model's to read. Only cancellation propagates."""
         try:
-            value = await self._run(call)
+            with stray_cancellation_fails():
+                value = await self._run(call)
             text = value if isinstance(value, str) else to_json(value).decode()
             return ToolResult("done", self._cut(text))
         except ToolError as error:

@@ -1,5 +1,6 @@
 """Run one function over many items at once, and leave nothing running afterwards."""
 
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
@@ -7,7 +8,7 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from .arguments import check_limit
-from .unwrap import unwrap_single
+from .unwrap import stray_cancellation_fails, unwrap_single
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,13 +23,14 @@ async def fan_out(
     raised as a group.
     """
     check_limit(limit, "limit")
-    slots = anyio.Semaphore(limit, fast_acquire=True)
+    slots = anyio.Semaphore(int(min(limit, sys.maxsize)), fast_acquire=True)
     results: dict[int, Result] = {}
     started = 0
 
     async def run(index: int, item: Item) -> None:
         try:
-            results[index] = await fn(item)
+            with stray_cancellation_fails():
+                results[index] = await fn(item)
         except Exception:
             group.cancel_scope.cancel()  # asyncio would start one more item before it noticed.
             raise
@@ -48,9 +50,7 @@ async def fan_out(
                     break
                 group.start_soon(run, started, item)
                 started += 1
-    if len(results) < started or group.cancel_scope.cancel_called:
-        await checkpoint_if_cancelled()
-        raise RuntimeError("an item was cancelled from outside its task group")
+    await checkpoint_if_cancelled()
     return [results[index] for index in range(started)]
 
 
@@ -61,7 +61,7 @@ async def fan_out_settled(
 
     async def settle(item: Item) -> Result | Exception:
         try:
-            with unwrap_single():
+            with stray_cancellation_fails(), unwrap_single():
                 return await fn(item)
         except Exception as error:
             return error

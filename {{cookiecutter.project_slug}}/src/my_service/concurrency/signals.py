@@ -13,6 +13,7 @@ from typing import Self
 
 import anyio
 
+from .unwrap import stray_cancellation_fails
 from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,8 @@ class Stop:
     async def supervise(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
         """Run a task that should last as long as the process. If it ends, stop gracefully."""
         try:
-            await task()
+            with stray_cancellation_fails():
+                await task()
         except Exception:
             log.exception("background task %s crashed", name)
         else:

@@ -15,7 +15,7 @@ import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .arguments import check_limit
-from .unwrap import unwrap_single
+from .unwrap import stray_cancellation_fails, unwrap_single
 
 T = TypeVar("T")
 Emit = Callable[[T], Awaitable[None]]
@@ -78,7 +78,7 @@ class Stream(Generic[T]):
 
     async def _run(self, produce: Producer[T]) -> None:
         try:
-            with unwrap_single():
+            with stray_cancellation_fails(), unwrap_single():
                 self.result = await produce(self._emit)
         except Exception as error:
             # Raised here, it would cancel the consumer and lose the buffered items.

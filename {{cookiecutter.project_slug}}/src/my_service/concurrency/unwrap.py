@@ -1,5 +1,7 @@
 """Give the caller of a task group the error itself, when there is only one."""
 
+import asyncio
+import math
 from types import TracebackType
 
 import anyio
@@ -54,3 +56,25 @@ class unwrap_single:
             raise error
         finally:
             error.__context__ = context
+
+
+class stray_cancellation_fails:
+    """Raise `RuntimeError` for a `CancelledError` that nobody aimed at this task.
+
+    `task.cancel(); await task` raises one in the awaiter. A task group takes it for a real
+    cancellation and ends quietly, as if the work had succeeded.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if isinstance(error, asyncio.CancelledError):
+            task = asyncio.current_task()
+            if task and not task.cancelling() and anyio.current_effective_deadline() > -math.inf:
+                raise RuntimeError("awaited something that had been cancelled") from error

@@ -14,7 +14,7 @@ import anyio
 
 from .arguments import check_duration, check_limit
 from .deadlines import call_timeout
-from .unwrap import unwrap_single
+from .unwrap import stray_cancellation_fails, unwrap_single
 
 Args = TypeVarTuple("Args")
 _Job = tuple[str, Callable[[], Awaitable[object]], Context]
@@ -45,7 +45,7 @@ class Jobs:
         async for name, job, submitter in self._receive:
             carried = [each.set(submitter[each]) for each in self._carry if each in submitter]
             try:
-                with call_timeout(self._timeout, name), unwrap_single():
+                with call_timeout(self._timeout, name), stray_cancellation_fails(), unwrap_single():
                     await job()
             except Exception as error:
                 log.warning("job %s failed", name, exc_info=error)

@@ -64,4 +64,6 @@ def welcome(url: str) -> str:
         f"  curl '{url}/v1/search?q=drip&partial=true'   # keep what worked",
         "Ctrl-C drains. A second Ctrl-C skips the wait.",
     ]
+    if os.environ.get("APP_API_KEYS"):
+        lines.append("APP_API_KEYS is set, so add -H 'authorization: Bearer KEY'.")
     return "\n".join(lines)

@@ -33,7 +33,7 @@ class Call:
         self.hung_up = threading.Event()
         """Set when the caller closes the connection before the reply is complete."""
         self.bytes_sent = 0
-        self._socket: socket.socket = handler.connection
+        self.connection: socket.socket = handler.connection
 
     @property
     def json(self) -> Any:
@@ -55,7 +55,7 @@ class Call:
 
     def send_raw(self, data: bytes) -> None:
         try:
-            self._socket.sendall(data)
+            self.connection.sendall(data)
         except OSError:
             self.hung_up.set()
             raise HungUp from None
@@ -63,11 +63,11 @@ class Call:
 
     def pause(self, seconds: float | None) -> None:
         """Wait, but notice at once if the caller hangs up."""
-        self._socket.settimeout(seconds)
+        self.connection.settimeout(seconds)
         try:
-            self._socket.recv(1)
+            self.connection.recv(1)
         except (TimeoutError, BlockingIOError):
-            self._socket.settimeout(None)
+            self.connection.settimeout(None)
             return
         except OSError:
             pass

@@ -96,6 +96,7 @@ async def open_engine(
         "system_database_engine": own,
         "serializer": serializer,
         "use_listen_notify": False,
+        "notification_listener_polling_interval_sec": 0.1,  # Its exit waits for one of these.
         "log_level": "WARNING",
     }
 

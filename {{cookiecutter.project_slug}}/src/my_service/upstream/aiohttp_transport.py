@@ -13,17 +13,19 @@ import aiohttp
 import httpx
 import yarl
 
+from .aiohttp_tls import Connector
+
 
 class AiohttpTransport(httpx.AsyncBaseTransport):
     def __init__(self, tls: ssl.SSLContext, proxy: httpx.Proxy | None, keep_alive: float) -> None:
         self._proxy = yarl.URL(str(proxy.url)) if proxy else None
         self._proxy_headers = {}
-        self._held: list[asyncio.Transport] = []
+        self._holds = Holds()
         if proxy and proxy.raw_auth:
             login = b64encode(b":".join(proxy.raw_auth)).decode()
             self._proxy_headers["proxy-authorization"] = f"Basic {login}"
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=keep_alive),
+            connector=Connector(limit=0, ssl=tls, keepalive_timeout=keep_alive),
             cookie_jar=aiohttp.DummyCookieJar(),  # One user's cookie must not serve the next.
             timeout=aiohttp.ClientTimeout(),  # None: cancel scopes do that.
             auto_decompress=False,
@@ -43,16 +45,35 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
             proxy=self._proxy,
             proxy_headers=self._proxy_headers if tunnel else None,
         )
-        body = Body(response, self._held)
+        body = Body(response, self._holds)
         return httpx.Response(response.status, headers=response.raw_headers, stream=body)
 
     async def aclose(self) -> None:
         await self._session.close()
 
 
+class Holds:
+    """They all end together, so that one wake-up of the process serves every stream."""
+
+    def __init__(self) -> None:
+        self._paused: list[asyncio.Transport] = []
+
+    def add(self, socket: asyncio.Transport, seconds: float) -> None:
+        if not self._paused:
+            asyncio.get_running_loop().call_later(seconds, self._end)
+        socket.pause_reading()
+        self._paused.append(socket)
+
+    def _end(self) -> None:
+        paused, self._paused = self._paused, []
+        for socket in paused:
+            if not socket.is_closing():
+                socket.resume_reading()
+
+
 class Body(httpx.AsyncByteStream):
-    def __init__(self, response: aiohttp.ClientResponse, held: list[asyncio.Transport]) -> None:
-        self._response, self._held = response, held
+    def __init__(self, response: aiohttp.ClientResponse, holds: Holds) -> None:
+        self._response, self._holds = response, holds
         # After a malformed chunk, aiohttp closes the socket and never wakes the body's reader.
         protocol = response.connection.protocol if response.connection else None
         self._lost = None if protocol is None else protocol.closed
@@ -83,17 +104,7 @@ class Body(httpx.AsyncByteStream):
     def hold(self, seconds: float) -> None:
         connection = self._response.connection
         if connection and (socket := connection.transport) and socket.is_reading():
-            socket.pause_reading()
-            # Holds end together, so that one wake-up of the process serves every stream.
-            if not self._held:
-                asyncio.get_running_loop().call_later(seconds, self._end_holds)
-            self._held.append(socket)
-
-    def _end_holds(self) -> None:
-        for socket in self._held:
-            if not socket.is_closing():
-                socket.resume_reading()
-        self._held.clear()
+            self._holds.add(socket, seconds)
 
     async def aclose(self) -> None:
         if self._lost is not None:

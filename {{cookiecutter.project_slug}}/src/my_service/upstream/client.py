@@ -20,7 +20,7 @@ from pydantic_core import to_json
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.deadlines import Deadline, call_timeout, stop_if_late, time_left
 from .context import request_id
-from .errors import UpstreamError, scrub
+from .errors import UpstreamError, describe, scrub
 from .pool import CLOSE_TIMEOUT, Pool, open_pool
 from .reply import Reply
 from .retries import Retrier, parse_retry_after
@@ -167,7 +167,7 @@ class Upstream:
         try:
             response = await transport.handle_async_request(request)
         except Exception as error:  # Each transport lets some errors of its own through.
-            reason = clean(repr(error))
+            reason = clean(describe(error))
             raise UpstreamError(
                 self.name, "did not answer", reason=reason, transient=True
             ) from None
@@ -185,8 +185,8 @@ class Upstream:
         return result
 
     def _scrub(self, request: httpx.Request, reason: str) -> str:
-        query = request.url.query
-        sent = query + unquote_plus(query.decode()).encode() + request.content
+        target = request.url.raw_path  # A webhook's secret is in its path.
+        sent = target + unquote_plus(target.decode()).encode() + request.content
         return scrub(reason, secrets=self._secrets, sent=sent)
 
 

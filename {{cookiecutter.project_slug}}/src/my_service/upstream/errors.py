@@ -1,9 +1,11 @@
 """One error type for everything that an upstream can do wrong, with no secret in it."""
 
+import re
 from collections.abc import Iterable
 
 _REASON_LENGTH = 300
 _ECHO_LENGTH = 12
+_ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})")
 
 
 class UpstreamError(Exception):
@@ -24,8 +26,17 @@ class UpstreamError(Exception):
         self.transient, self.retry_after = transient, retry_after
 
 
+def describe(error: Exception) -> str:
+    """Not its `repr`, or the `str` of one with a status: aiohttp puts URLs and headers there."""
+    if status := getattr(error, "status", None):
+        return f"{type(error).__name__}: {status} {getattr(error, 'message', '')}"
+    return f"{type(error).__name__}: {error}"
+
+
 def scrub(reason: str, *, secrets: Iterable[str], sent: bytes) -> str:
     """Shorten an upstream's words, and blank any credential or echo of what it was sent."""
+    reason = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), reason[: _REASON_LENGTH * 14])
+    reason = reason.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # Join pairs.
     for secret in secrets:
         reason = reason.replace(secret, "***")
     # Echoes come from the start or the end of a request, and this bounds the search.

@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from pydantic_core import from_json
 
 from ..concurrency.deadlines import Deadline
-from .errors import UpstreamError
+from .errors import UpstreamError, describe
 
 _INFLATE_STEP = 65536
 
@@ -77,7 +77,7 @@ class Reply:
         except zlib.error as error:
             raise self.error("sent a damaged reply", str(error)) from None
         except Exception as error:  # Each transport lets some errors of its own through.
-            raise self.error("broke off its reply", repr(error), transient=True) from None
+            raise self.error("broke off its reply", describe(error), transient=True) from None
 
     async def read(self) -> bytes:
         body = bytearray()
@@ -89,6 +89,8 @@ class Reply:
 
     async def json(self) -> Any:
         body = await self.read()
+        if self.status == 204:
+            return None
         try:
             return from_json(body, allow_inf_nan=False)
         except ValueError as error:

@@ -23,7 +23,7 @@ SLICE = 65536
 
 
 class Connections:
-    """Closes connections that have been idle, or stuck in a write, for too long."""
+    """Closes connections that have been idle, or stalled, for too long."""
 
     def __init__(self, *, keep_alive: float, send_timeout: float) -> None:
         self.keep_alive, self.send_timeout = keep_alive, send_timeout
@@ -45,7 +45,7 @@ class Connections:
         while True:
             now = anyio.current_time()
             for connection in list(self._open):
-                stalled = now - connection.writing_since > self.send_timeout
+                stalled = now - connection.stalled_since > self.send_timeout
                 if stalled or now - connection.idle_since > self.keep_alive:
                     connection.abort()
             with anyio.CancelScope() as self._pause:
@@ -55,7 +55,7 @@ class Connections:
 class Connection(H11Protocol):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.idle_since, self.writing_since = anyio.current_time(), math.inf
+        self.idle_since, self.stalled_since = anyio.current_time(), math.inf
         self._closed = self._sending_head = False
         self._head = b""
         self._server: Any = self.send.__self__  # type: ignore[attr-defined]
@@ -76,14 +76,21 @@ class Connection(H11Protocol):
         if isinstance(event, Closed):
             await self._note_closed()
         await super().handle(event)
+        if self.idle_since < math.inf and self.connection.trailing_data[0]:
+            # Half a request's head is a stall too, and no budget covers it yet.
+            self.stalled_since = min(self.stalled_since, anyio.current_time())
 
     async def stream_send(self, event: events.Event) -> None:
         if isinstance(event, events.StreamClosed):
             with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the sweep is its bound)
                 await super().stream_send(event)
-        elif not self._closed:
+        else:
             self._sending_head = isinstance(event, events.Response)
             await super().stream_send(event)
+
+    async def _send_h11_event(self, event: Any) -> None:
+        if not self._closed:
+            await super()._send_h11_event(event)
 
     async def _send(self, event: Event) -> None:
         if isinstance(event, RawData):
@@ -94,6 +101,7 @@ class Connection(H11Protocol):
                 await self._write(rest)
         elif isinstance(event, Updated):
             self.idle_since = anyio.current_time() if event.idle else math.inf
+            self.stalled_since = math.inf
         else:
             await self._note_closed()
             await self._server.protocol_send(event)
@@ -109,13 +117,13 @@ class Connection(H11Protocol):
     async def _write(self, data: bytes) -> None:
         for start in range(0, len(data) or 1, SLICE):
             if start == 0 or time_left() > 0:  # Once cancelled, the rest shares one timeout.
-                self.writing_since = anyio.current_time()
+                self.stalled_since = anyio.current_time()
             # A write that is cancelled half-way would corrupt the reply.
             with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the sweep is its bound)
                 await self._server.protocol_send(RawData(data[start : start + SLICE]))
             if self._closed:
                 return
-        self.writing_since = math.inf
+        self.stalled_since = math.inf
 
     async def _note_closed(self) -> None:
         self._closed = True
@@ -125,7 +133,7 @@ class Connection(H11Protocol):
 
     def abort(self) -> None:
         """Close the socket under hypercorn, which then tells the request that its client left."""
-        self.idle_since = self.writing_since = math.inf
+        self.idle_since = self.stalled_since = math.inf
         if self._transport is not None:
             self._transport.abort()
         else:

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..concurrency.deadlines import budget
 from ..concurrency.drain import Drain
-from ..concurrency.unwrap import unwrap_single
+from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..upstream.context import request_id
 from .access import Access
 from .exchange import Exchange, too_large
@@ -67,7 +67,8 @@ class RequestLifetime:
 
     async def _answer(self, exchange: Exchange) -> None:
         try:
-            await self._run(exchange)
+            with stray_cancellation_fails():
+                await self._run(exchange)
         except Exception as error:
             exchange.discard_body()
             exchange.problem = problem = report(error)

@@ -65,7 +65,9 @@ def known_problem(error: BaseException) -> Problem | None:
             return Problem(503, "shutting_down", str(error), {"retry-after": "1"})
         case RequestValidationError():
             # Where and why, but not the value: FastAPI's own reply echoes the input.
-            faults = (f"{'.'.join(map(str, e['loc']))[:100]}: {e['msg']}" for e in error.errors())
+            faults = (
+                f"{'.'.join(map(str, e['loc']))[:100]}: {e['msg']}" for e in error.errors()[:10]
+            )
             return Problem(422, "invalid_request", "; ".join(faults)[:1000])
         case HTTPException(status_code=status):
             code = _CODES.get(status, "invalid_request" if status < 500 else "internal")

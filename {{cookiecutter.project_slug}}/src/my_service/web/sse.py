@@ -5,6 +5,7 @@ if it had succeeded. This one ends with exactly one `done` or `error` event.
 """
 
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,9 +39,17 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, produce: Producer[Event], *, status_code: int = 200) -> None:
+    def __init__(
+        self,
+        produce: Producer[Event],
+        *,
+        status_code: int = 200,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         self.status_code, self.background = status_code, None
-        self.init_headers({"cache-control": "no-store", "x-accel-buffering": "no"})
+        self.init_headers(
+            {"cache-control": "no-store", "x-accel-buffering": "no", **(headers or {})}
+        )
         self._produce = produce
         self._started = False
         self._last_write = time.monotonic()
@@ -48,7 +57,8 @@ class EventStream(Response):
     def encode(self, event: Event) -> bytes:
         if not event.name.isprintable():
             raise ValueError("an event's name must be one line of text")
-        return b"event: %b\ndata: %b\n\n" % (event.name.encode(), to_json(event.data))
+        data = to_json(event.data, inf_nan_mode="null")
+        return b"event: %b\ndata: %b\n\n" % (event.name.encode(), data)
 
     def encode_done(self, result: Any) -> bytes:
         return self.encode(Event("done", {} if result is None else result))

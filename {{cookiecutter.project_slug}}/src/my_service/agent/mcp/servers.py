@@ -17,6 +17,7 @@ import anyio
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
+from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from ...concurrency.deadlines import call_timeout
@@ -31,6 +32,7 @@ _CONNECT_TIMEOUT = 60  # The first run of `npx` or `uvx` downloads the server.
 _START_WAIT = 5
 _CHECK_EVERY = 5
 _LONGEST_BACKOFF = 5
+_REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 
 
 class Connection:
@@ -135,11 +137,18 @@ class Connection:
             result = await self._client.call_tool(name, values)
         except MCPError as error:
             self._doubt.set()  # Check on the server now: it may have died.
-            raise ToolError(f"the MCP server {self._name} failed (code {error.code})") from None
+            # A refusal of the call is the model's to read. A transport's words may hold the URL.
+            words = error.message if error.code in _REFUSALS else f"code {error.code}"
+            raise ToolError(f"the MCP server {self._name} failed: {words}") from None
+        except ValidationError:  # Its text quotes the result.
+            raise ToolError(f"the MCP server {self._name} sent a malformed result") from None
         except anyio.get_cancelled_exc_class():
             self._doubt.set()  # It may have hung.
             raise
-        parts = [getattr(part, "text", f"[{part.type} left out]") for part in result.content]
+        parts = [
+            getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")
+            for part in result.content
+        ]
         text = "\n".join(parts) if parts else to_json(result.structured_content).decode()
         if result.is_error:
             raise ToolError(text)
@@ -149,6 +158,8 @@ class Connection:
 @asynccontextmanager
 async def open_servers(path: Path, timeout: float, stop: Stop) -> AsyncIterator[dict[str, Tool]]:
     """Yield the servers' tools. The dict stays up to date as servers come, go and change."""
+    # The SDK's own log lines quote what servers send. Ours say which server failed, and how.
+    logging.getLogger("mcp").setLevel(logging.CRITICAL)
     configs = await anyio.to_thread.run_sync(read_config, path)
     tools: dict[str, Tool] = {}
     connections = {name: Connection(name, each, timeout, tools) for name, each in configs.items()}

@@ -29,7 +29,7 @@ class Load:
         self._session, self._url, self._work = session, url + work.path, work
         self._chat = work.path.startswith("/v1/chat")
         history = [{"role": "user", "content": "lorem ipsum " * 80}] * (work.history_bytes // 1000)
-        order = {"role": "user", "content": f"order: {work.tokens} {work.pause} 3"}
+        order = {"role": "user", "content": f"order: {work.tokens} {work.pause} {work.tools}"}
         self._body = json.dumps({"messages": [*history, order], "stream": work.stream}).encode()
         self._text = "".join(map(token, range(work.tokens)))
         self._results = {f"s{index}": RESULT for index in range(work.sources)}

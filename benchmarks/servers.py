@@ -51,6 +51,7 @@ def _running(
 ) -> Iterator[Server]:
     url, began = f"http://127.0.0.1:{port}", time.perf_counter()
     env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "no_proxy": "*", **env}
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # Or start-up times would include compiling.
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", *arguments], env=env, cwd=folder, stdout=log, stderr=log

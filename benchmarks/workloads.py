@@ -14,6 +14,7 @@ class Work:
     tokens: int = 200
     pause: float = 0
     sources: int = 3
+    tools: int = 3
     history_bytes: int = 0
     settings: dict[str, str] = field(default_factory=dict)
     stored_turns: int = 0
@@ -41,6 +42,7 @@ HEADLINE = {
 
 _TURN = Work("", "/v1/chat", 20, {"openai": None})
 _FAN = Work("", "/v1/search", 50, {"httpx2": None, "aiohttp": None}, stream=False)
+_STREAMS = replace(_TURN, title="1,000 open streams", clients=1000, tokens=10, pause=0.5, tools=0)
 _TRIO = replace(_FAN, rivals={}, settings={"APP_BACKEND": "trio"})
 _LIMITED = replace(_FAN, rivals={}, settings={"APP_MAX_REQUESTS": "100"})
 
@@ -54,7 +56,8 @@ WIDE = {
     "tokens-20k": replace(_TURN, title="20,000-token answer", clients=4, tokens=20_000),
     "sources-5": replace(_FAN, title="5 sources", clients=10, sources=5),
     "sources-50": replace(_FAN, title="50 sources", clients=10, sources=50),
-    "streams-1000": replace(_TURN, title="1,000 open streams", clients=1000, tokens=10, pause=0.5),
+    "streams-1000": _STREAMS,
+    "streams-1000-tools": replace(_STREAMS, title="The same, after 3 tools each", tools=3),
     "trio-10": replace(_TRIO, title="Fan-out on trio, 10 clients", clients=10),
     "trio-100": replace(_TRIO, title="Fan-out on trio, 100 clients", clients=100),
     "limit-1x": replace(_LIMITED, title="At the admission limit", clients=100),

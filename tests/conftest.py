@@ -9,9 +9,17 @@ from .support import generate, install  # noqa: E402
 
 @pytest.fixture(scope="session")
 def command(tmp_path_factory):
-    """The default kind, installed from a wheel with no extras. Its source is then deleted."""
-    folder = tmp_path_factory.mktemp("installed")
-    project = generate(folder / "out")
+    return installed(tmp_path_factory.mktemp("agent"), "agent")
+
+
+@pytest.fixture(scope="session")
+def durable_command(tmp_path_factory):
+    return installed(tmp_path_factory.mktemp("durable"), "durable-agent")
+
+
+def installed(folder, kind):
+    """From a wheel, with no extras. The source is then deleted."""
+    project = generate(folder / "out", kind=kind)
     programs = install(folder / "venv", project)
     shutil.rmtree(project)
     return programs / "acme-agent"

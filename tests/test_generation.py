@@ -98,6 +98,14 @@ def test_the_web_kind_has_no_trace_of_the_agent(tmp_path):
     assert not {path: words for path, words in found.items() if words or "agent" in path}
 
 
+def test_the_agent_kind_has_no_trace_of_storage(tmp_path):
+    files = contents(generate(tmp_path / "out"))
+    trace = rb"storage|dbos|sqlal|alembic|postgres|conversation|APP_DATABASE"
+    assert not [
+        path for path, data in files.items() if re.search(trace, path.encode() + data, re.I)
+    ]
+
+
 def test_no_python_file_of_the_service_holds_jinja():
     jinja = re.compile(r"\{\{ *cookiecutter|\{%")
     assert not [path for path in SERVICE.rglob("*.py") if jinja.search(path.read_text("utf-8"))]

@@ -6,7 +6,7 @@ import sys
 import httpx
 import psutil
 
-from .support import CHAT, ROOT, run, running, tool
+from .support import CHAT, ROOT, SERVICE, eventually, logged, run, running, tool
 
 
 def test_help_version_and_a_missing_setting(command, tmp_path):
@@ -46,3 +46,17 @@ def test_the_demo_shows_all_four_and_says_where_the_project_is(tmp_path):
     for words in ("scripted model.", "504 call_timeout", "502 upstream_error", "[shutting_down]"):
         assert words in output
     assert str(tmp_path / "acme-agent") in output
+
+
+def test_the_dev_command_restarts_when_a_file_changes(command, tmp_path):
+    (tmp_path / "src").mkdir()
+    dev = [sys.executable, SERVICE / "scripts/dev.py", command, "demo"]
+    with running(*dev, cwd=tmp_path) as (process, _):
+        try:
+            for starts, name in enumerate([".env", ".env", "src/a.py"], 2):
+                (tmp_path / "saved").write_text("")
+                (tmp_path / "saved").rename(tmp_path / name)
+                eventually(lambda starts=starts: logged(tmp_path).count('"serving"') >= starts)
+        finally:
+            process.terminate()
+            process.wait(15)

@@ -19,7 +19,8 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, command, tmp_path):
+def page(request, browser, tmp_path):
+    command = request.getfixturevalue(getattr(request, "param", "command"))
     env = {"APP_API_KEYS": "key", "APP_REQUEST_BUDGET": "6", "APP_MODEL_IDLE_TIMEOUT": "2"}
     with running(command, "demo", cwd=tmp_path, env=env) as (_, url), browser.new_page() as page:
         errors, requested = [], []
@@ -81,3 +82,19 @@ def test_a_wrong_key_is_explained_and_model_text_stays_text(page):
     expect(page.locator("#outcome")).to_have_text("done")
     assert page.locator(".assistant").last.text_content() == markup
     assert page.locator("main img, main b").count() == 0
+
+
+@pytest.mark.parametrize("page", ["durable_command"], indirect=True)
+def test_a_stored_conversation_is_there_after_a_reload_and_can_be_deleted(page):
+    say(page, "Remember <b>this</b>")
+    expect(page.locator("#outcome")).to_have_text("done")
+    page.reload()
+    page.get_by_label("API key").fill("key")
+    page.keyboard.press("Tab")
+    picker = page.get_by_label("Conversation")
+    picker.select_option(label="Remember <b>this</b>")
+    expect(page.locator(".assistant").last).to_contain_text("scripted model")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Delete").click()
+    expect(picker.locator("option")).to_have_count(1)
+    expect(page.locator(".assistant")).to_have_count(0)

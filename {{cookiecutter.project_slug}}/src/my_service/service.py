@@ -48,7 +48,8 @@ async def run(settings: Settings, listener: socket.socket, stop: Stop) -> None:
         stalls = partial(watch_for_stalls, metrics.loop_lag.observe)
         background.start_soon(stop.supervise, "stall watch", stalls)
         gc.freeze()  # What start-up built stays for good, so collections need not walk it.
-        gc.set_threshold(20_000)  # At the default, most collections find only live requests.
+        # Fewer young collections, which find only live requests, but full ones just as often.
+        gc.set_threshold(5000, 3, 3)
 
         log.info("serving", url=url_of(listener), backend=settings.backend)
         async with open_server(app, listener, send_timeout=settings.send_timeout) as server:

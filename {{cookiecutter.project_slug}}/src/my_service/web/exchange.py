@@ -69,6 +69,11 @@ class Exchange:
         self._uploaded.set()
         self._over.set()
 
+    def close(self) -> None:
+        """Break the reference cycles, or the request's body waits for the garbage collector."""
+        del self.scope["exchange"]
+        self.encode_error = None
+
     def discard_body(self) -> None:
         self._body = None
 

@@ -63,6 +63,7 @@ class RequestLifetime:
         finally:
             if scope["path"] not in rules.probes:
                 rules.on_end(exchange)
+            exchange.close()
             request_id.reset(token)
 
     async def _answer(self, exchange: Exchange) -> None:

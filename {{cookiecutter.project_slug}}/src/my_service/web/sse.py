@@ -99,7 +99,10 @@ class EventStream(Response):
 
         async with anyio.create_task_group() as group:
             group.start_soon(beat)
-            result = await self._produce(emit)
+            # The cancelled task's traceback keeps `self` alive, but need not keep the request.
+            produce = self._produce
+            del self._produce
+            result = await produce(emit)
             group.cancel_scope.cancel()
         return result
 

@@ -103,6 +103,7 @@ def main() -> None:
                 continue
             if file.suffix == ".py":
                 text = re.sub(r"(?m)^(from \S+ import )([\w, ]+)$", wrap_import, text)
+                text = re.sub(r"\n{4,}", "\n\n\n", text)  # Where a marker stood between them.
             file.write_text(text, encoding="utf-8", newline="\n")
     if PACKAGE != "my_service":
         shutil.copytree("src/my_service", f"src/{PACKAGE}", dirs_exist_ok=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from my_service.environment import SettingsError, load_dotenv, load_settings
+from my_service.environment import SettingsError, load_settings, read_environment
 from my_service.settings import Settings
 
 CLEAN = 'APP_SOURCES={"a": "http://127.0.0.1:1/é"}\nAPP_API_KEYS=k1,k2\nAPP_CALL_TIMEOUT=2.5\n'
@@ -16,8 +16,7 @@ def load(monkeypatch, tmp_path):
     def load(content, **environment):
         monkeypatch.setattr(os, "environ", environment)
         (tmp_path / ".env").write_bytes(content.encode() if isinstance(content, str) else content)
-        load_dotenv(tmp_path / ".env")
-        return load_settings()
+        return load_settings(read_environment(tmp_path / ".env"))
 
     return load
 
@@ -69,6 +68,11 @@ def test_a_mistake_is_named_without_its_value(load, line, words):
 def test_a_value_is_taken_as_it_is_written(load):
     settings = load(CLEAN + "APP_API_KEYS=a${b}c\nAPP_LOG_LEVEL=DEBUG")
     assert (settings.api_keys[0].get_secret_value(), settings.log_level) == ("a${b}c", "debug")
+
+
+def test_other_names_reach_the_environment_but_secrets_do_not(load):
+    load(CLEAN + "HTTPS_PROXY=a\nNO_PROXY=b", NO_PROXY="given")
+    assert os.environ == {"HTTPS_PROXY": "a", "NO_PROXY": "given"}
 
 
 def test_utf_16_is_named(load):

@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from dotenv import dotenv_values
 from dotenv.parser import parse_stream
 from pydantic import ValidationError
 
@@ -34,27 +33,38 @@ def read_text(path: Path) -> str:
         raise SettingsError(f"{path}: {error.strerror}") from None
 
 
-def load_dotenv(path: Path = Path(".env")) -> None:
-    """Add the file to the environment, so that HTTPS_PROXY and OTEL_* work from it too."""
-    if not path.is_file():
-        return
-    text = read_text(path)
-    for entry in parse_stream(io.StringIO(text)):
-        # python-dotenv would skip the line, and with it perhaps the API keys.
+def read_environment(dotenv: Path = Path(".env")) -> dict[str, str]:
+    """Return each setting that is given, by its field's name. The environment wins over the file.
+
+    The file's other names go into the environment, so that HTTPS_PROXY and OTEL_* work from it.
+    """
+    given = {}
+    for name, value in [*_read_dotenv(dotenv).items(), *os.environ.items()]:
+        if name.upper() in _KNOWN:
+            given[name[4:].lower()] = value
+        elif name.upper().startswith("APP_"):
+            _report_unknown(name)
+        elif name not in os.environ:
+            os.environ[name] = os.fsdecode(value.encode())
+    return {name: value for name, value in given.items() if value}
+
+
+def _read_dotenv(path: Path) -> dict[str, str]:
+    values = {}
+    for entry in parse_stream(io.StringIO(read_text(path) if path.is_file() else "")):
+        # python-dotenv's own loader would skip a bad line, and with it perhaps the API keys.
         if entry.error or (entry.key and entry.value is None):
             blank_lines = entry.original.string.removesuffix(entry.original.string.lstrip())
             line = entry.original.line + blank_lines.count("\n")
             raise SettingsError(f"{path}, line {line}: expected NAME=value, with quotes closed")
-    for name, value in dotenv_values(stream=io.StringIO(text), interpolate=False).items():
-        os.environ.setdefault(name.upper() if name.upper() in _KNOWN else name, value or "")
+        if entry.key:
+            values[entry.key] = entry.value or ""
+    return values
 
 
-def load_settings(overrides: Mapping[str, Any] | None = None) -> Settings:
-    for name in os.environ:
-        if name.upper().startswith("APP_") and name.upper() not in _KNOWN:
-            _report_unknown(name)
+def load_settings(given: Mapping[str, Any]) -> Settings:
     try:
-        settings = Settings(**(overrides or {}))
+        settings = Settings(**given)
     except ValidationError as error:
         fault = error.errors()[0]
         name, *inside = map(str, fault["loc"])

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
@@ -11,7 +12,7 @@ import anyio
 from . import NAME, service
 from .concurrency.signals import Stop
 from .concurrency.unwrap import unwrap_single
-from .environment import SettingsError, load_dotenv, load_settings, require_extra
+from .environment import SettingsError, load_settings, read_environment, require_extra
 from .settings import Settings
 from .telemetry import logs, traces
 from .upstream.transports import TransportSettingError
@@ -29,13 +30,12 @@ def launch(*, demo: bool) -> int:
 
 
 def _run(stack: ExitStack, *, demo: bool) -> int:
-    load_dotenv()
+    given: Mapping[str, object] = read_environment()
     if demo:
         from .demo import practice
 
-        settings = load_settings(stack.enter_context(practice.open_practice()))
-    else:
-        settings = load_settings()
+        given = stack.enter_context(practice.open_practice(given))
+    settings = load_settings(given)
     logs.configure_logs(settings.log_level)
     if traces.wanted():
         require_extra(
@@ -45,7 +45,10 @@ def _run(stack: ExitStack, *, demo: bool) -> int:
     _raise_file_limit()
     listener = stack.enter_context(_listen(settings))
     if demo:
-        print(practice.welcome(service.url_of(listener)), flush=True)
+        print(
+            practice.welcome(service.url_of(listener), needs_key=bool(settings.api_keys)),
+            flush=True,
+        )
 
     uvloop = settings.backend == "asyncio" and find_spec("uvloop") is not None
     waits = settings.drain_delay + settings.drain_timeout

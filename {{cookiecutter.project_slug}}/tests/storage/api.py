@@ -41,7 +41,7 @@ def finished(service, run):
 
 @contextmanager
 def connected(database_url):
-    engine = create_engine(database_url, 10)
+    engine = create_engine(database_url, 10, 600)
     try:
         with engine.begin() as connection:
             yield connection

@@ -38,10 +38,19 @@ class Postgres:
         shutil.rmtree(self._folder)
 
     def create_database(self):
-        base, name = f"postgresql://test@127.0.0.1:{self._port}", f"test{next(self._names)}"
-        with psycopg.connect(f"{base}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return f"{base}/{name}"
+        name = f"test{next(self._names)}"
+        self._execute(f"CREATE DATABASE {name}")
+        return f"postgresql://test@127.0.0.1:{self._port}/{name}"
+
+    @contextmanager
+    def read_only(self):
+        self._execute(
+            "ALTER SYSTEM SET default_transaction_read_only = on", "SELECT pg_reload_conf()"
+        )
+        try:
+            yield
+        finally:
+            self._execute("ALTER SYSTEM RESET ALL", "SELECT pg_reload_conf()")
 
     @contextmanager
     def stopped(self):
@@ -50,6 +59,12 @@ class Postgres:
             yield
         finally:
             self._start()
+
+    def _execute(self, *statements):
+        url = f"postgresql://test@127.0.0.1:{self._port}/postgres"
+        with psycopg.connect(url, autocommit=True) as connection:
+            for statement in statements:
+                connection.execute(statement)
 
     def _start(self):
         options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -F"

@@ -7,7 +7,7 @@ from my_service.demo.server import Call
 from ..agent.chat import search, tools_then_report
 from ..support.events import ending
 from ..support.service import raw_request
-from ..support.upstream import answer_with, wait_for_calls
+from ..support.upstream import answer_with, in_turn, wait_for_calls
 from ..support.waiting import eventually
 from .api import body, messages, new_conversation, start_run
 
@@ -88,11 +88,23 @@ def test_a_crash_does_not_leave_a_conversation_busy(start, upstream):
     eventually(lambda: ending(survivor.post("/v1/chat", json=body("b", conversation))) == "done")
 
 
-def test_a_conversation_has_a_size_limit(start):
+def test_a_system_message_in_each_turn_is_sent_once(start, upstream):
+    service = start()
+    turn = body("Hi", new_conversation(service))
+    turn["messages"].insert(0, {"role": "system", "content": "Be brief."})
+    for _ in range(2):
+        service.post("/v1/chat", json=turn)
+    sent = upstream.calls[-1].json["messages"]
+    assert roles(sent) == ["system", "user", "assistant", "user"]
+    assert sent[0]["content"].count("Be brief.") == 1
+
+
+def test_a_conversation_has_a_size_limit_that_counts_failed_turns(start, upstream):
+    upstream.scripts[model.PATH] = in_turn(answer_with(400), upstream.scripts[model.PATH])
     service = start(max_body_bytes=5000)
     conversation = new_conversation(service)
     endings = [ending(service.post("/v1/chat", json=body("x" * 2000, conversation))) for _ in "abc"]
-    assert endings == ["done", "done", "body_too_large"]
+    assert endings == ["upstream_error", "done", "body_too_large"]
     assert ending(service.post("/v1/chat", json=body("short", conversation))) == "done"
 
 

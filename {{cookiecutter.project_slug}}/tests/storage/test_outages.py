@@ -6,6 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from my_service.demo import model
+from my_service.storage.engine import Engine
 
 from ..support.events import ending
 from ..support.service import raw_request
@@ -69,3 +70,38 @@ def test_a_thousand_cancelled_requests_leave_nothing_behind(start, database_url)
     eventually(lambda: ending(service.post("/v1/chat", json=body("Hi", conversation))) == "done")
     eventually(lambda: service.metric("app_pool_in_use", upstream="database") == 0)
     assert service.process.num_threads() < 60
+
+
+postgres_only = pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+
+
+@postgres_only
+def test_a_read_only_spell_is_an_outage_too(start, upstream, postgres):
+    go = threading.Event()
+    upstream.scripts[model.PATH] = lambda call: (call.wait_for(go.is_set), model.say(call, "kept"))
+    service = start()
+    run = start_run(service)
+    wait_for_calls(upstream, 1)
+    with postgres.read_only():
+        eventually(lambda: ending(service.post("/v1/conversations")) == "unavailable")
+        go.set()
+        eventually(lambda: service.log.count("read-only") > 5)
+    assert finished(service, run)["text"] == "kept"
+
+
+def hang_once_inside_a_transaction():
+    enqueue = Engine.enqueue
+
+    def hang(*_):
+        Engine.enqueue = enqueue
+        time.sleep(60)
+
+    Engine.enqueue = hang
+
+
+@postgres_only
+def test_a_frozen_transaction_gives_up_its_locks(start):
+    service = start(hang_once_inside_a_transaction, database_timeout=1)
+    assert ending(service.post("/v1/runs", json=body("Hi"))) == "unavailable"
+    eventually(lambda: service.post("/v1/runs", json=body("Hi")).status_code == 202, 5)
+    service.kill()

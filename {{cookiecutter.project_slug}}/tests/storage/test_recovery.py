@@ -1,16 +1,23 @@
+import os
 import random
+import signal
 import time
+
+import psutil
+import pytest
 
 from my_service.agent.registry import Context
 from my_service.agent.tools import tool
 from my_service.demo import model
 from my_service.demo.server import Call
+from my_service.storage.runner import Runner
 
 from ..agent.chat import one_token_then, search
 from ..support.events import read_events
+from ..support.service import raw_request
 from ..support.upstream import in_turn, quick_source, wait_for_calls
 from ..support.waiting import eventually, takes
-from .api import finished, messages, new_conversation, start_run
+from .api import body, finished, messages, new_conversation, start_run
 
 
 def add_tool():
@@ -93,3 +100,28 @@ def test_replicas_share_the_queue_and_finish_the_runs_of_one_that_never_returns(
         model.say(call, "done")
     assert [finished(survivor, run)["text"] for run in runs] == ["done"] * 4
     assert len(upstream.calls) == 6
+
+
+def freeze_before_the_first_run():
+    execute = Runner.execute
+
+    async def freeze_once(self, identifier):
+        Runner.execute = execute
+        os.kill(os.getpid(), signal.SIGSTOP)
+        await execute(self, identifier)
+
+    Runner.execute = freeze_once
+
+
+# On SQLite, a process that is frozen inside a transaction holds the whole file.
+@pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+def test_a_replica_that_wakes_from_a_freeze_cannot_strand_a_run(start, upstream):
+    upstream.scripts[model.PATH] = in_turn(Call.hang, lambda call: model.say(call, "done", 0.5))
+    sleeper = start(freeze_before_the_first_run, replica_timeout=1)
+    with sleeper.connect(raw_request("/v1/runs", body("Hi"), idempotency_key="k")):
+        eventually(lambda: sleeper.process.status() == psutil.STATUS_STOPPED)
+    other = start(replica_timeout=1)
+    run = start_run(other, headers={"idempotency-key": "k"})
+    wait_for_calls(upstream, 1)
+    sleeper.signal(signal.SIGCONT)
+    assert finished(other, run)["text"] == "done"

@@ -12,6 +12,11 @@ from ..support.waiting import eventually
 from .api import body, finished, messages, new_conversation, scalar, start_run
 
 
+def count_in_dbos(database_url, table):
+    schema = "main" if "sqlite" in database_url else "dbos"
+    return scalar(database_url, f"SELECT count(*) FROM {schema}.{table}")
+
+
 def test_a_run_answers_and_its_events_resume(start, upstream, database_url):
     upstream.scripts[model.PATH] = tools_then_report(search("docs"))
     service = start()
@@ -32,8 +37,7 @@ def test_a_run_answers_and_its_events_resume(start, upstream, database_url):
     )
     assert len(messages(service, conversation)) == 4
     assert upstream.calls[-1].headers["x-request-id"] == "origin"
-    steps = "operation_outputs" if "sqlite" in database_url else "dbos.operation_outputs"
-    eventually(lambda: scalar(database_url, f"SELECT count(*) FROM {steps}") == 0)
+    eventually(lambda: count_in_dbos(database_url, "operation_outputs") == 0)
 
 
 def test_an_idempotency_key_gives_one_run(start, upstream):
@@ -59,11 +63,17 @@ def test_the_message_the_run_and_the_queue_share_one_transaction(start, database
     conversation = new_conversation(service)
     assert ending(service.post("/v1/runs", json=body("Hi", conversation))) == "internal"
     assert messages(service, conversation) == []
-    for table in (
-        "runs",
-        "workflow_status" if "sqlite" in database_url else "dbos.workflow_status",
-    ):
-        assert scalar(database_url, f"SELECT count(*) FROM {table}") == 0
+    assert scalar(database_url, "SELECT count(*) FROM runs") == 0
+    assert count_in_dbos(database_url, "workflow_status") == 0
+
+
+def test_a_cancelled_run_gives_up_its_place_in_the_queue(start, upstream, database_url):
+    upstream.scripts[model.PATH] = Call.hang
+    service = start(run_concurrency=1)
+    start_run(service)
+    wait_for_calls(upstream, 1)
+    service.delete(start_run(service))
+    eventually(lambda: count_in_dbos(database_url, "workflow_status") == 1)
 
 
 def test_cancelling_on_any_replica_releases_the_call(start, upstream):
@@ -101,3 +111,14 @@ def test_a_run_has_its_own_budget_and_the_backlog_is_bounded(start, upstream):
     upstream.scripts[model.PATH] = lambda call: call.reply({}, 400)
     assert finished(service, start_run(service))["error"]["code"] == "upstream_error"
     assert len(upstream.calls) == 2
+
+
+def test_deleting_a_conversation_while_its_run_is_cancelled_does_not_deadlock(start, upstream):
+    upstream.scripts[model.PATH] = Call.hang
+    service = start()
+    with ThreadPoolExecutor() as pool:
+        for _ in range(20):
+            conversation = new_conversation(service)
+            paths = [start_run(service, "Hi", conversation), f"/v1/conversations/{conversation}"]
+            cancelled, deleted = pool.map(service.delete, paths)
+            assert (cancelled.status_code in (200, 404), deleted.status_code) == (True, 204)

@@ -1,18 +1,24 @@
 """What `demo` runs against, and what it tells people to try."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from . import sources
 from .model import PATH, model  # [agent]
 from .server import PracticeUpstream, Script
 
-# Short enough to watch. A value in the environment still wins.
+# Short enough to watch. A value that is given still wins.
 _IMPATIENT = {
-    "APP_CALL_TIMEOUT": "2",
-    "APP_REQUEST_BUDGET": "8",
-    "APP_MODEL_IDLE_TIMEOUT": "3",  # [agent]
+    "call_timeout": 2,
+    "request_budget": 8,
+    "model_idle_timeout": 3,  # [agent]
+}
+# Scripted data must not reach these, whatever is given.
+_ISOLATED = {
+    "audit_url": None,
+    "model_api_key": None,  # [agent]
+    "database_url": "sqlite:///demo.db",  # [storage]
 }
 
 
@@ -31,25 +37,16 @@ def settings_for(upstream: PracticeUpstream) -> dict[str, object]:
 
 
 @contextmanager
-def open_practice() -> Iterator[dict[str, object]]:
-    """Yield the settings that point the service at the practice upstream, and at nothing else."""
-    for name, value in _IMPATIENT.items():
-        os.environ.setdefault(name, value)
-    for name in ("APP_SOURCES", "APP_AUDIT_URL"):
-        os.environ.pop(name, None)
-    os.environ.pop("APP_MODEL_API_KEY", None)  # [agent]
-    # [storage:start]
-    # Never the real database: the scripted model would answer its queued runs.
-    os.environ["APP_DATABASE_URL"] = "sqlite:///demo.db"
-    # [storage:end]
+def open_practice(given: Mapping[str, object]) -> Iterator[dict[str, object]]:
+    """Yield the settings that point the service at the practice upstream."""
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
     os.environ["no_proxy"] = bypass if bypass == "*" else f"127.0.0.1,{bypass}"
     upstream = PracticeUpstream(scripts())
     with upstream.running():
-        yield settings_for(upstream)
+        yield {**_IMPATIENT, **given, **_ISOLATED, **settings_for(upstream)}
 
 
-def welcome(url: str) -> str:
+def welcome(url: str, *, needs_key: bool) -> str:
     chat = '{"messages": [{"role": "user", "content": "Hi"}], "stream": true}'  # [agent]
     lines = [
         f"Demo on {url}. The sources are scripted. Try:",
@@ -64,6 +61,6 @@ def welcome(url: str) -> str:
         f"  curl '{url}/v1/search?q=drip&partial=true'   # keep what worked",
         "Ctrl-C drains. A second Ctrl-C skips the wait.",
     ]
-    if os.environ.get("APP_API_KEYS"):
+    if needs_key:
         lines.append("APP_API_KEYS is set, so add -H 'authorization: Bearer KEY'.")
     return "\n".join(lines)

@@ -54,6 +54,18 @@ def history(connection: sa.Connection, identifier: str) -> list[Message]:
     return [message for row in rows for text in row for message in from_json(text)]
 
 
+def continued(earlier: list[Message], asked: list[Message]) -> list[Message]:
+    """Clients resend their system message with each turn. Models want it once, and first."""
+    messages = earlier + asked
+    system = {each["content"]: each for each in messages if each["role"] == "system"}
+    return [*system.values(), *(each for each in messages if each["role"] != "system")]
+
+
+def lock(connection: sa.Connection, identifier: sa.ScalarSelect[str]) -> None:
+    """Take a conversation before its run, as a cascading delete does, or the two deadlock."""
+    connection.execute(sa.select(c.id).where(c.id == identifier).with_for_update())
+
+
 def delete(connection: sa.Connection, owner: str, identifier: str) -> None:
     query = conversations.delete().where(c.id == identifier, c.owner == owner)
     if not connection.execute(query).rowcount:
@@ -73,11 +85,11 @@ def begin_turn(
     """Store the question, and keep other turns out until `end_turn`."""
     text, title = dumps(asked), dumps(asked[-1]["content"][:80])
     values = {"key": identifier, "who": owner, "holder": holder, "replica": replica, "first": title}
-    row = connection.execute(_CLAIM, values).first()
+    row = connection.execute(_CLAIM, values | {"added": len(text)}).first()
     if row is None:
         _require(connection, owner, identifier)
         raise Busy
-    if row.size + len(text) > max_bytes:
+    if row.size > max_bytes:
         raise Problem(413, "body_too_large", f"the conversation would pass {max_bytes} bytes")
     connection.execute(_ASK, {"conversation_id": identifier, "position": row.turns, "asked": text})
 
@@ -86,12 +98,11 @@ def end_turn(
     connection: sa.Connection,
     identifier: str,
     holder: str,
-    asked: list[Message] | None = None,
     replies: list[Message] | None = None,
 ) -> bool:
     """Store the replies, if there are any. Returns false if the turn is no longer `holder`'s."""
     text = dumps(replies)
-    added = len(dumps(asked)) + len(text) if replies else 0
+    added = len(text) if replies else 0
     position = connection.scalar(_RELEASE, {"key": identifier, "who": holder, "added": added})
     if position is not None and replies:
         connection.execute(_ANSWER, {"key": identifier, "at": position, "replies": text})
@@ -118,7 +129,8 @@ _ANSWERED_TURNS = _TURNS.where(turns.c.replies.is_not(None))
 _CLAIM = (
     conversations.update()
     .where(c.id == _key, c.owner == _who, c.holder.is_(None))
-    .values(turns=c.turns + 1, title=sa.func.coalesce(c.title, sa.bindparam("first")))
+    .values(turns=c.turns + 1, size=c.size + sa.bindparam("added"))
+    .values(title=sa.func.coalesce(c.title, sa.bindparam("first")))
     .returning(c.turns, c.size)
 )
 _RELEASE = (

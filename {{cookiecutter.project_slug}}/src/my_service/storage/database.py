@@ -42,7 +42,7 @@ def dumps(value: object) -> str:
     return to_json(value).decode()
 
 
-def create_engine(address: str, timeout: float) -> sa.Engine:
+def create_engine(address: str, timeout: float, idle_timeout: float) -> sa.Engine:
     try:
         url = sa.make_url(address)
     except (sa.exc.ArgumentError, ValueError):
@@ -51,13 +51,18 @@ def create_engine(address: str, timeout: float) -> sa.Engine:
     options |= {"pool_timeout": timeout, "hide_parameters": True}  # They hold users' text.
     if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
         milliseconds = math.ceil(timeout * 1000)
+        limits = f"-c statement_timeout={milliseconds}"
+        # Or a replica that freezes inside a transaction keeps its locks for good.
+        limits += f" -c idle_in_transaction_session_timeout={math.ceil(idle_timeout * 1000)}"
         arguments = {
             "connect_timeout": math.ceil(timeout),
             "tcp_user_timeout": milliseconds,
-            "options": f"-c statement_timeout={milliseconds} {url.query.get('options', '')}",
+            "options": f"{limits} {url.query.get('options', '')}",
         }
         url = url.set(drivername="postgresql+psycopg")
-        return sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
+        engine = sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
+        sa.event.listen(engine, "handle_error", _drop_read_only_connections)
+        return engine
     if url.drivername != "sqlite" or url.database in (None, "", ":memory:"):
         raise SettingsError("APP_DATABASE_URL: must be sqlite:///FILE or postgresql://...")
 
@@ -74,6 +79,17 @@ def create_engine(address: str, timeout: float) -> sa.Engine:
         connection.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON")
 
     return engine
+
+
+def _drop_read_only_connections(context: sa.engine.ExceptionContext) -> None:
+    """That is how a failover looks, and a new connection may reach the new primary."""
+    if getattr(context.original_exception, "sqlstate", None) == "25006":
+        context.is_disconnect = True
+
+
+def _is_outage(error: Exception) -> bool:
+    lost = isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated
+    return lost or isinstance(error, CallTimeout | sa.exc.OperationalError | sa.exc.TimeoutError)
 
 
 def take_turns(connection: sa.Connection, lock: int) -> None:
@@ -103,7 +119,9 @@ class Database:
                 return await anyio.to_thread.run_sync(
                     transaction, abandon_on_cancel=True, limiter=self._threads
                 )
-        except (CallTimeout, sa.exc.OperationalError, sa.exc.TimeoutError) as error:
+        except Exception as error:
+            if not _is_outage(error):
+                raise
             log.warning("the database is unavailable", extra={"reason": reason_for(error)})
             raise Unavailable from None
 

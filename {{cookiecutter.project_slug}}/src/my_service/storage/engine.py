@@ -43,28 +43,31 @@ class Engine:
     def wake(self) -> None:
         DBOS.wake_queue(_QUEUE)
 
-    async def busy_replicas(self) -> set[str]:
-        return {each.executor_id or "" for each in await self._list(["PENDING"])}
+    async def pending(self) -> dict[str, str]:
+        """Each workflow that has been started, and the replica that took it."""
+        return {each.workflow_id: each.executor_id or "" for each in await self._list(["PENDING"])}
+
+    async def ended(self) -> set[str]:
+        return {each.workflow_id for each in await self._list(_ENDED, 500)}
+
+    async def newest_queued(self) -> set[str]:
+        return {each.workflow_id for each in await self._list(["ENQUEUED"], 200)}
 
     async def recover(self, replicas: Collection[str]) -> None:
         await _in_thread(partial(DBOS.recover_workflows, list(replicas)))
         self.wake()
 
-    async def ended(self) -> dict[str, bool]:
-        """Workflows that are over, and whether each got to its own end."""
-        return {
-            each.workflow_id: each.status == "SUCCESS" for each in await self._list(_ENDED, 500)
-        }
+    async def resume(self, run_id: str) -> None:
+        await _in_thread(partial(self._client.resume_workflow, run_id, queue_name=_QUEUE))
+        self.wake()
 
     async def forget(self, run_ids: Collection[str]) -> None:
         await _in_thread(partial(self._client.delete_workflows, list(run_ids)))
 
     async def _list(self, statuses: list[str], limit: int | None = None) -> list[WorkflowStatus]:
-        listing = self._client.list_workflows
+        listing = partial(self._client.list_workflows, load_input=False, load_output=False)
         return await _in_thread(
-            lambda: listing(
-                status=statuses, name="run", limit=limit, load_input=False, load_output=False
-            )
+            partial(listing, status=statuses, name="run", limit=limit, sort_desc=True)
         )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -29,16 +30,22 @@ _CHECK_EVERY = 0.2
 class Runner:
     def __init__(self, database: Database, agent: Agent, run_budget: float) -> None:
         self.drain = Drain()
+        self.executing: list[str] = []
         self._database, self._agent, self._budget = database, agent, run_budget
         self._active: dict[str, tuple[str, anyio.CancelScope]] = {}
 
     async def execute(self, identifier: str) -> None:
+        self.executing.append(identifier)
         try:
-            with self.drain.admit():
+            with suppress(ShuttingDown), self.drain.admit():
                 await self._attempt(identifier, new_id())
-        except ShuttingDown:
-            # Any other exit would be recorded as the workflow's end. This one leaves it pending.
-            raise asyncio.CancelledError from None
+                # A replica that wakes from a freeze can take the run back for a moment.
+                if not await self._database.insist(runs.still_open, [identifier]):
+                    return
+        finally:
+            self.executing.remove(identifier)
+        # Any other exit would be recorded as the workflow's end. This one leaves it pending.
+        raise asyncio.CancelledError
 
     async def stop_revoked(self) -> None:
         """Cancel attempts whose run was cancelled, deleted or taken over, by any replica."""
@@ -48,11 +55,11 @@ class Runner:
                 continue
             try:
                 valid = await self._database.run(
-                    runs.attempts_in_force, [run for run, _ in active.values()]
+                    runs.still_open, [run for run, _ in active.values()]
                 )
             except Unavailable:
                 continue
-            for attempt in active.keys() - valid:
+            for attempt in active.keys() - valid.values():
                 active[attempt][1].cancel()
 
     async def _attempt(self, identifier: str, attempt: str) -> None:

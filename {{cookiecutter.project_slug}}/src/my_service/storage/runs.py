@@ -109,8 +109,11 @@ def begin(
     last = run.last_event
     if last:
         last = _insert(connection, identifier, last, [Event("restart", {})])
-    earlier = conversations.history(connection, run.conversation_id) if run.conversation_id else []
-    return earlier + from_json(run.asked), run.request_id, last
+    messages = from_json(run.asked)
+    if run.conversation_id is not None:
+        earlier = conversations.history(connection, run.conversation_id)
+        messages = conversations.continued(earlier, messages)
+    return messages, run.request_id, last
 
 
 def append(
@@ -133,6 +136,9 @@ def finish(
     status = "succeeded"
     if isinstance(ending, Problem):
         status = "cancelled" if ending.code == "cancelled" else "failed"
+    conversations.lock(
+        connection, sa.select(r.conversation_id).where(r.id == identifier).scalar_subquery()
+    )
     query = runs.update().where(r.id == identifier, _OPEN).values(status=status).returning(runs)
     run = connection.execute(query.where(r.attempt == attempt) if attempt else query).first()
     if run is None:
@@ -141,8 +147,7 @@ def finish(
     data = ending.body(run.request_id) if isinstance(ending, Problem) else ending
     _insert(connection, identifier, run.last_event, [Event("error" if failed else "done", data)])
     if run.conversation_id is not None:
-        asked = from_json(run.asked)
-        conversations.end_turn(connection, run.conversation_id, identifier, asked, replies)
+        conversations.end_turn(connection, run.conversation_id, identifier, replies)
 
 
 def cancel(connection: sa.Connection, owner: str, identifier: str) -> dict[str, Any]:
@@ -151,8 +156,10 @@ def cancel(connection: sa.Connection, owner: str, identifier: str) -> dict[str, 
     return describe(connection, owner, identifier)
 
 
-def attempts_in_force(connection: sa.Connection, identifiers: Collection[str]) -> set[str]:
-    return set(connection.scalars(sa.select(r.attempt).where(r.id.in_(identifiers), _OPEN)))
+def still_open(connection: sa.Connection, identifiers: Collection[str]) -> dict[str, str | None]:
+    """Those that have not ended, each with the attempt that has it."""
+    query = sa.select(r.id, r.attempt).where(r.id.in_(identifiers), _OPEN)
+    return {run.id: run.attempt for run in connection.execute(query)}
 
 
 def _insert(connection: sa.Connection, identifier: str, after: int, events: list[Event]) -> int:

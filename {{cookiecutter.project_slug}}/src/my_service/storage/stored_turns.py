@@ -36,15 +36,15 @@ class StoredTurns:
         holder, transcript, run = new_id(), Transcript(emit), self.database.run
         self._in_progress.add(holder)
         try:
-            history = await self._begin(owner, identifier, holder, turn.messages)
+            messages = await self._begin(owner, identifier, holder, turn.messages)
             try:
-                ending = await agent(Turn(history + turn.messages, turn.options), transcript)
+                ending = await agent(Turn(messages, turn.options), transcript)
             except BaseException:
                 with bounded_cleanup(0.5, "a turn"), suppress(Unavailable):
                     await run(conversations.end_turn, identifier, holder)
                 raise
             replies = transcript.replies()
-            if not await run(conversations.end_turn, identifier, holder, turn.messages, replies):
+            if not await run(conversations.end_turn, identifier, holder, replies):
                 raise conversations.not_found("conversation, or the turn lost its place in it")
             return ending
         finally:
@@ -63,7 +63,7 @@ class StoredTurns:
                 replica=self.replica,
                 max_bytes=self.max_bytes,
             )
-            return conversations.history(connection, identifier)
+            return conversations.continued(conversations.history(connection, identifier), asked)
 
         for pause in _PATIENCE:
             with suppress(conversations.Busy):

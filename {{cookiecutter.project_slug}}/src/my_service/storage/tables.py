@@ -5,7 +5,15 @@ Text from users and models is stored as JSON, because PostgreSQL refuses a NUL c
 
 import sqlalchemy as sa
 
-metadata = sa.MetaData()
+# SQLite can alter a table only if its constraints have names.
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_N_name)s",
+    }
+)
 
 conversations = sa.Table(
     "conversations",
@@ -13,8 +21,8 @@ conversations = sa.Table(
     sa.Column("id", sa.String(32), primary_key=True),
     sa.Column("owner", sa.String(64), nullable=False),
     sa.Column("title", sa.Text),
-    sa.Column("turns", sa.Integer, nullable=False, default=0),
-    sa.Column("size", sa.BigInteger, nullable=False, default=0),  # Bytes in answered turns.
+    sa.Column("turns", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("size", sa.BigInteger, nullable=False, server_default="0"),  # Of its turns.
     # The turn in progress. A request's names its replica too; a run belongs to no replica.
     sa.Column("holder", sa.String(32)),
     sa.Column("replica", sa.String(32), index=True),
@@ -44,8 +52,8 @@ runs = sa.Table(
     sa.Column("idempotency_key", sa.String(64)),
     sa.Column("status", sa.String(16), nullable=False, index=True),
     sa.Column("attempt", sa.String(32)),  # Only this execution may write events.
-    sa.Column("last_event", sa.Integer, nullable=False, default=0),
-    sa.UniqueConstraint("owner", "idempotency_key", name="uq_runs_idempotency"),
+    sa.Column("last_event", sa.Integer, nullable=False, server_default="0"),
+    sa.UniqueConstraint("owner", "idempotency_key"),
 )
 
 run_events = sa.Table(

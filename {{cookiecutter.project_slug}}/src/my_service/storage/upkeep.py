@@ -12,6 +12,7 @@ from ..web.problems import Problem
 from . import conversations, runs
 from .database import Database, Unavailable, reason_for
 from .engine import Engine
+from .runner import Runner
 from .stored_turns import StoredTurns
 from .tables import replicas
 
@@ -32,9 +33,11 @@ def leave(connection: sa.Connection, replica: str) -> None:
 
 class Upkeep:
     def __init__(
-        self, database: Database, engine: Engine, turns: StoredTurns, timeout: float
+        self, database: Database, engine: Engine, runner: Runner, turns: StoredTurns, timeout: float
     ) -> None:
         self._database, self._engine, self._turns, self._timeout = database, engine, turns, timeout
+        self._runner = runner
+        self._idle_rounds: dict[str, int] = {}
         # Each replica's count, and since when by our own clock: machines' clocks disagree.
         self._seen: dict[str, tuple[int, float]] = {}
 
@@ -52,19 +55,34 @@ class Upkeep:
     async def _round(self) -> None:
         # Work first and replicas second: a replica registers before it takes any work.
         held = await self._database.run(conversations.held_by_requests)
-        busy = await self._engine.busy_replicas()
+        pending = await self._engine.pending()
         alive = await self._alive()
-        if gone := busy - alive:
+        if gone := set(pending.values()) - alive:
             log.info("recovering runs", extra={"replicas": sorted(gone)})
             await self._engine.recover(gone)
         await self._turns.release_abandoned(held, alive)
+        await self._resume_dropped(pending)
+        await self._forget_closed()
 
-        # Recorded steps hold users' text, and are of no use once their run has ended.
-        if ended := await self._engine.ended():
+    async def _resume_dropped(self, pending: dict[str, str]) -> None:
+        """Ours, with no task for several rounds: it is not just starting or finishing."""
+        mine = {run for run, replica in pending.items() if replica == self._turns.replica}
+        idle = mine.difference(self._runner.executing)
+        self._idle_rounds = {run: self._idle_rounds.get(run, 0) + 1 for run in idle}
+        for run in (run for run in idle if self._idle_rounds[run] % 4 == 0):
+            await self._engine.resume(run)
+
+    async def _forget_closed(self) -> None:
+        """Recorded steps hold users' text, and a cancelled run must not keep its place in line."""
+        ended, queued = await self._engine.ended(), await self._engine.newest_queued()
+        if not ended | queued:
+            return
+        unfinished = await self._database.run(runs.still_open, ended | queued)
+        for run in ended & unfinished.keys():
             problem = Problem(500, "internal", "the run could not be finished")
-            for run_id in (run_id for run_id, completed in ended.items() if not completed):
-                await self._database.run(runs.finish, run_id, None, problem)
-            await self._engine.forget(ended)
+            await self._database.run(runs.finish, run, None, problem)
+        if closed := ended | (queued - unfinished.keys()):
+            await self._engine.forget(closed)
 
     async def _alive(self) -> set[str]:
         counts = await self._database.run(beat, self._turns.replica)

@@ -35,8 +35,8 @@ class Storage:
 @asynccontextmanager
 async def open_storage(settings: Settings, agent: Agent, stop: Stop) -> AsyncIterator[Storage]:
     url, timeout, replica = settings.database_url, settings.database_timeout, new_id()
-    shared = await anyio.to_thread.run_sync(create_engine, url, timeout)
-    own = await anyio.to_thread.run_sync(create_engine, url, _ENGINE_TIMEOUT)
+    shared = await anyio.to_thread.run_sync(create_engine, url, timeout, timeout)
+    own = await anyio.to_thread.run_sync(create_engine, url, _ENGINE_TIMEOUT, timeout)
     await anyio.to_thread.run_sync(migrations.upgrade, own)
     database = Database(shared, timeout)
     metrics.pool_use.labels("database").set_function(cast(sa.QueuePool, shared.pool).checkedout)
@@ -49,7 +49,7 @@ async def open_storage(settings: Settings, agent: Agent, stop: Stop) -> AsyncIte
                 open_engine(shared, own, runner, replica, settings.run_concurrency) as engine,
                 anyio.create_task_group() as group,
             ):
-                keeper = upkeep.Upkeep(database, engine, turns, settings.replica_timeout)
+                keeper = upkeep.Upkeep(database, engine, runner, turns, settings.replica_timeout)
                 group.start_soon(stop.supervise, "upkeep", keeper.run)
                 group.start_soon(stop.supervise, "run watch", runner.stop_revoked)
                 yield Storage(database, engine, turns, settings)

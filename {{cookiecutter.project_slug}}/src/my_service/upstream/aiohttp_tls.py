@@ -27,8 +27,11 @@ class Connector(aiohttp.TCPConnector):
         if not context:
             return socket, protocol
         loop = asyncio.get_running_loop()
-        tls = await loop.start_tls(socket, protocol, context, server_hostname=name)
-        return _install(tls, protocol, socket)
+        try:
+            tls = await loop.start_tls(socket, protocol, context, server_hostname=name)
+            return _install(tls, protocol, socket)
+        except OSError as error:  # Only this type makes aiohttp try the host's next address.
+            raise aiohttp.ClientConnectorError(options["req"].connection_key, error) from error
 
     async def _start_tls_connection(
         self, underlying_transport: Any, *args: Any, **options: Any

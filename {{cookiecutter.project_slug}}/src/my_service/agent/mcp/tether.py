@@ -11,6 +11,8 @@ import subprocess
 import sys
 import time
 
+assert sys.platform != "win32"
+
 _GRACE = 0.25
 
 

@@ -1,4 +1,4 @@
-"""The chat page. To remove it, delete this folder and the three lines in `app.py` that name it."""
+"""The chat page. To remove it, delete this folder and the three mentions of it in `app.py`."""
 
 from pathlib import Path
 from typing import Any

@@ -33,7 +33,7 @@ export function setUpConversations(show) {
     document.getElementById("empty").hidden = false;
     for (const { role, content, unanswered } of messages) {
       if (role === "user" || role === "assistant") show(role, content);
-      if (unanswered) show("note", "Not answered.");
+      if (unanswered) show("note", "No answer is stored for this.");
     }
   }
 

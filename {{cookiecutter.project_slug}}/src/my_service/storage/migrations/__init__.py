@@ -21,21 +21,22 @@ def config_for(connection: sa.Connection) -> Config:
 
 
 def upgrade(engine: sa.Engine) -> None:
+    doing = "cannot open it"
     try:
         with engine.connect() as connection:
             if engine.name == "sqlite":
                 # SQLite alters a table by dropping it, which would cascade to its children.
                 connection.exec_driver_sql("PRAGMA foreign_keys=OFF")
             else:
-                connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
+                for limit in ("statement_timeout", "idle_in_transaction_session_timeout"):
+                    connection.exec_driver_sql(f"SET LOCAL {limit} = 0")
             take_turns(connection, _LOCK)
+            doing = "a migration failed, and nothing was changed"
             command.upgrade(config_for(connection), "head")
             connection.commit()
     except (sa.exc.DBAPIError, OSError) as error:
-        raise SettingsError(f"APP_DATABASE_URL: cannot open it: {reason_for(error)}") from None
+        raise SettingsError(f"APP_DATABASE_URL: {doing}: {reason_for(error)}") from None
     except CommandError as error:
-        raise SettingsError(
-            f"APP_DATABASE_URL: a newer version has migrated it ({error})"
-        ) from None
+        raise SettingsError(f"APP_DATABASE_URL: its schema is newer than us ({error})") from None
     finally:
         engine.dispose()

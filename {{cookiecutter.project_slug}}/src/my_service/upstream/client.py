@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext,
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
-from urllib.parse import unquote_plus, urlencode
+from urllib.parse import unquote_plus
 
 import anyio
 import httpx
@@ -24,6 +24,7 @@ from .errors import UpstreamError, describe, scrub
 from .pool import CLOSE_TIMEOUT, Pool, open_pool
 from .reply import Reply
 from .retries import Retrier, parse_retry_after
+from .urls import extend
 
 T = TypeVar("T")
 Read = Callable[[Reply], Awaitable[T]]
@@ -113,19 +114,8 @@ class Upstream:
             sent.setdefault("content-type", "application/json")
         if body or method != "GET":
             sent["content-length"] = str(len(body))
-        attempt = partial(self._attempt, method, self._target(path, params), sent, body, read)
+        attempt = partial(self._attempt, method, extend(self._url, path, params), sent, body, read)
         return await (self._retrier.run(attempt) if repeatable else attempt())
-
-    def _target(self, path: str, params: Mapping[str, str] | None) -> httpx.URL:
-        url = self._url
-        if path:
-            if ".." in unquote_plus(path).split("/"):
-                raise ValueError("a path may not climb out of the upstream's URL")
-            url = url.copy_with(path=f"{url.path.rstrip('/')}/{path.lstrip('/')}")
-        if params:
-            query = urlencode(params).encode()
-            url = url.copy_with(query=url.query + b"&" + query if url.query else query)
-        return url
 
     async def _attempt(
         self, method: str, url: httpx.URL, headers: dict[str, str], body: bytes, read: Read[T]

@@ -36,12 +36,16 @@ class Drain:
     def in_flight(self) -> int:
         return len(self._scopes)
 
+    @property
+    def full(self) -> bool:
+        return len(self._scopes) >= self._limit
+
     @contextmanager
     def admit(self) -> Iterator[None]:
         """Run the block as one unit of work. Raises `Overloaded` or `ShuttingDown`."""
         if self._cancelled:
             raise ShuttingDown("the service is shutting down")
-        if len(self._scopes) >= self._limit:
+        if self.full:
             raise Overloaded("the service is at its limit of requests in flight")
         with anyio.CancelScope() as scope:
             self._scopes.add(scope)

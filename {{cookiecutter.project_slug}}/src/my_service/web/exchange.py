@@ -39,7 +39,7 @@ class Exchange:
         self.format_problem: Callable[[ProblemBody], object] = lambda problem: problem
         self._receive, self._send, self._drain = receive, send, drain
         self._body: list[bytes] | None = []
-        self._has_body = b"transfer-encoding" in self.headers or b"content-length" in self.headers
+        self.has_body = b"transfer-encoding" in self.headers or b"content-length" in self.headers
         self._uploaded, self._over = anyio.Event(), anyio.Event()
 
     @property
@@ -88,7 +88,7 @@ class Exchange:
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        uploading = self._has_body and not self._uploaded.is_set()
+        uploading = self.has_body and not self._uploaded.is_set()
         if message["type"] == "http.response.start":
             self.status = message["status"]
             headers = [*message.get("headers", ()), (b"x-request-id", self.request_id.encode())]

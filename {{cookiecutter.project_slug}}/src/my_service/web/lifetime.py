@@ -54,6 +54,9 @@ class RequestLifetime:
         exchange.format_problem = rules.problem_formats.get(scope["path"], exchange.format_problem)
         token = request_id.set(exchange.request_id)
         try:
+            if rules.drain.full and not exchange.has_body:
+                await self._answer(exchange)  # A refusal, at the least cost: nothing to listen for.
+                return
             with unwrap_single():
                 async with anyio.create_task_group() as group:
                     group.start_soon(exchange.listen, rules.max_body_bytes)

@@ -96,18 +96,19 @@ def worst_leaf(
 
 def report(error: BaseException) -> Problem:
     """Log every cause in `error`, and return what the client may be told."""
-    leaf = worst_leaf(error)
-    _log_cause(leaf)
-    return known_problem(leaf) or Problem(500, "internal", "an unexpected error occurred")
+    leaf = worst_leaf(error) if isinstance(error, BaseExceptionGroup) else error
+    return _log_cause(leaf) or Problem(500, "internal", "an unexpected error occurred")
 
 
-def _log_cause(error: BaseException) -> None:
+def _log_cause(error: BaseException) -> Problem | None:
+    problem = known_problem(error)
     if isinstance(error, UpstreamError):
         log.warning("%s", error, extra={"upstream": error.upstream, "reason": error.reason})
     elif isinstance(error, CallTimeout):
         log.warning("%s", error)
-    elif known_problem(error) is None:
+    elif problem is None:
         log.error("unexpected error", exc_info=error)
+    return problem
 
 
 OPENAPI_RESPONSES: dict[int | str, dict[str, Any]] = {

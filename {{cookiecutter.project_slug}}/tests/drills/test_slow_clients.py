@@ -30,7 +30,7 @@ def add_routes():
 
     @router.get("/big")
     async def big():
-        return Response(b"x" * 3_000_000)
+        return Response(b"x" * 12_000_000)
 
     @router.post("/upload")
     async def upload(request: Request, body: list[dict]):
@@ -81,8 +81,9 @@ def test_a_slow_but_steady_reader_gets_everything(serve):
     with service.connect(raw_request("/big", connection="close"), 65536) as client:
         while data := client.recv(65536):
             received += len(data)
-            time.sleep(len(data) / 1_500_000)
-    assert received > 3_000_000
+            if received < 1_500_000:  # Too slow to make room in a kernel buffer of megabytes.
+                time.sleep(len(data) / 600_000)
+    assert received > 12_000_000
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -123,6 +124,16 @@ def test_a_closed_connection_gives_its_descriptor_back_at_once(serve, upstream):
                 client.recv(4096)
     eventually(lambda: service.lines("request"))
     eventually(lambda: len(service.process.net_connections()) <= before, timeout=3)
+
+
+def test_a_client_that_pipelines_and_leaves_is_noticed_at_the_next_write(serve, upstream):
+    upstream.scripts = dict.fromkeys(upstream.scripts, Call.hang)
+    service = serve(heartbeat=0.05)
+    with service.connect(raw_request("/v1/search/stream?q=x") * 2):
+        wait_for_calls(upstream, 3)
+    assert_released(upstream.calls, within=2)
+    service.signal()
+    assert service.wait() == 0  # Nothing is still waiting to read the second request.
 
 
 def test_an_idle_connection_outlasts_the_usual_five_seconds(serve):

@@ -114,3 +114,15 @@ def test_nothing_starts_after_a_stall_that_outlasted_the_deadline(backend):
 
     with pytest.raises(BudgetExceeded):
         anyio.run(main, backend=backend)
+
+
+def test_the_budget_wins_when_both_are_due_and_only_one_timer_has_fired(backend):
+    async def main():
+        with budget(0.05, "job"), call_timeout(0.01, "call"):
+            try:
+                await anyio.sleep_forever()
+            finally:
+                time.sleep(0.06)  # noqa: ASYNC251
+
+    with pytest.raises(BudgetExceeded):
+        anyio.run(main, backend=backend)

@@ -25,6 +25,8 @@ from .connections import SLICE, Connections
 KEEP_ALIVE = 620
 # For a request that is already on its way when the listener closes.
 _LAST_CALL = 0.2
+# Pythons that were built against old headers, as conda's are, lack the constant.
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25 if sys.platform == "linux" else None)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -32,10 +34,10 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, port), family=family, backlog=4096)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if sys.platform != "win32":
+    if _TCP_NOTSENT_LOWAT is not None:
         # Or the kernel takes megabytes, and a slow reader looks stalled while they go out.
         with suppress(OSError):
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, SLICE)
+            listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, SLICE)
     listener.setblocking(False)
     return listener
 

@@ -7,7 +7,8 @@
     def test_my_code_survives_any_cancellation(backend):
         sweep(scenario, backend, expect="its result")
 
-The clock is virtual, so the scenario must not use real sockets, threads or processes.
+The clock is virtual, so the scenario must not use real sockets, threads or processes. trio
+shuffles tasks that are ready together, so there each sweep tries a different interleaving.
 """
 
 import asyncio
@@ -112,6 +113,8 @@ def sweep(scenario, backend, *, expect, cleanup_bound=1):
             return expect
 
     async def trial():
+        # trio's own start-up steps come in random order, and would shift the count between runs.
+        await anyio.wait_all_tasks_blocked()
         leases, tasks, where = Leases(), len(anyio.get_running_tasks()), f"(step {step})"
         with anyio.CancelScope() as trigger.scope:
             assert await outcome(leases) == expect, f"wrong outcome {where}"

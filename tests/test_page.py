@@ -69,16 +69,23 @@ def test_stop_by_keyboard_cancels_the_work_on_a_phone(page, tmp_path):
 
 
 def test_a_wrong_key_is_explained_and_model_text_stays_text(page):
-    page.get_by_label("API key").fill("wrong")
-    say(page, "Hello")
-    expect(page.locator(".error")).to_contain_text("unauthorized")
-
     markup = "<img src=x onerror=alert(1)>\u2028<b>"
     events = [("tool_call", {"id": "1", "name": markup, "arguments": markup})]
     events += [("token", {"text": markup}), ("done", {"finish_reason": "stop"})]
     body = "".join(f"event: {n}\ndata: {json.dumps(d, ensure_ascii=False)}\n\n" for n, d in events)
-    page.route("**/v1/chat", lambda route: route.fulfill(body=body))
-    page.keyboard.press("Enter")
+
+    def answer(route):
+        right_key = route.request.headers["authorization"] == "Bearer key"
+        route.fulfill(body=body) if right_key else route.continue_()
+
+    page.route("**/v1/chat", answer)
+    page.reload()  # A request from a page that is already loaded can slip past a new route.
+    page.get_by_label("API key").fill("wrong")
+    say(page, "Hello")
+    expect(page.locator(".error")).to_contain_text("unauthorized")
+
+    page.get_by_label("API key").fill("key")
+    page.get_by_label("Message", exact=True).press("Enter")  # The question was put back.
     expect(page.locator("#outcome")).to_have_text("done")
     assert page.locator(".assistant").last.text_content() == markup
     assert page.locator("main img, main b").count() == 0

@@ -6,7 +6,7 @@ inner one also eats the outer one. Here each has its own type and says which dea
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Self
@@ -46,12 +46,16 @@ class Deadline:
     ) -> None:
         check_duration(seconds)
         self._seconds, self._name, self._error = seconds, name, error
+        self._due: float | None = None
         self._pauses = 0
         self._banked = 0.0
+        self._open = False
 
     def __enter__(self) -> Self:
-        self._scope = anyio.CancelScope(deadline=anyio.current_time() + self._seconds)
+        due = anyio.current_time() + self._seconds if self._due is None else self._due
+        self._scope = anyio.CancelScope(deadline=due)
         self._scope.__enter__()
+        self._open = True
         self._outer = _enclosing.get()
         _enclosing.set((*self._outer, self))
         return self
@@ -63,6 +67,7 @@ class Deadline:
         traceback: TracebackType | None,
     ) -> None:
         _enclosing.set(self._outer)
+        self._open = False
         if error is not None:
             # asyncio fires equal timers in any order. The outer deadline must win a tie.
             for outer in self._outer:
@@ -77,6 +82,11 @@ class Deadline:
         due = anyio.current_time() + self._seconds
         if self._scope.deadline < due:  # The slack saves a new timer on nearly every call.
             self._scope.deadline = due + self._seconds * 0.02
+
+    def _copy(self) -> "Deadline":
+        copy = Deadline(self._seconds, self._name, self._error)
+        copy._due = self._scope.deadline
+        return copy
 
     def _pause(self) -> None:
         self._pauses += 1
@@ -100,9 +110,44 @@ def call_timeout(seconds: float, name: str) -> Deadline:
     return Deadline(seconds, name, CallTimeout)
 
 
+def nearest_deadline() -> AbstractContextManager[object]:
+    """A copy of the enclosing `budget` or `call_timeout` that ends first, to enter in a shield."""
+    still_open = [each for each in _enclosing.get() if each._open]
+    if not still_open:
+        return nullcontext()
+    return min(still_open, key=lambda each: each._scope.deadline)._copy()
+
+
+class Inherited:
+    """The current deadline, for a task that runs outside the current cancel scopes.
+
+    It cancels nothing. It only keeps `time_left()` true in that task.
+    """
+
+    def __init__(self) -> None:
+        self.due = anyio.current_time() + time_left()
+
+    def adopt(self) -> None:
+        _inherited.set(self)
+
+    def lift(self) -> None:
+        self.due = math.inf
+
+    @staticmethod
+    def forget() -> None:
+        """For a shielded task, which the deadline no longer binds."""
+        _inherited.set(None)
+
+
+_inherited: ContextVar[Inherited | None] = ContextVar("inherited_deadline", default=None)
+
+
 def time_left() -> float:
     """Seconds to the nearest enclosing deadline: `inf` if none, 0 once cancelled."""
-    return max(0.0, anyio.current_effective_deadline() - anyio.current_time())
+    due = anyio.current_effective_deadline()
+    if inherited := _inherited.get():
+        due = min(due, inherited.due)
+    return max(0.0, due - anyio.current_time())
 
 
 async def stop_if_late() -> None:

@@ -6,7 +6,8 @@ request, the code just outside that scope is still alive to tell its client why.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -21,6 +22,9 @@ class Overloaded(Exception):
 class ShuttingDown(Exception):
     """The work was refused or cancelled because the process is stopping."""
 
+    def __init__(self, message: str = "the service is shutting down") -> None:
+        super().__init__(message)
+
 
 class Drain:
     def __init__(self, limit: float = math.inf) -> None:
@@ -29,25 +33,37 @@ class Drain:
         """Set this first: readiness fails from then on, and work is still admitted."""
         self._limit = limit
         self._cancelled = False
+        self._admitted = 0
         self._scopes: set[anyio.CancelScope] = set()
         self._idle: anyio.Event | None = None
 
     @property
     def in_flight(self) -> int:
-        return len(self._scopes)
+        return self._admitted
 
     @property
     def full(self) -> bool:
-        return len(self._scopes) >= self._limit
+        return self._admitted >= self._limit
 
     @contextmanager
     def admit(self) -> Iterator[None]:
         """Run the block as one unit of work. Raises `Overloaded` or `ShuttingDown`."""
-        if self._cancelled:
-            raise ShuttingDown("the service is shutting down")
-        if self.full:
+        if self.full and not self._cancelled:
             raise Overloaded("the service is at its limit of requests in flight")
-        with anyio.CancelScope() as scope:
+        token = _admitted_by.set(self)
+        self._admitted += 1
+        try:
+            with self._track(anyio.CancelScope()):
+                yield
+        finally:
+            self._admitted -= 1
+            _admitted_by.reset(token)
+
+    @contextmanager
+    def _track(self, scope: anyio.CancelScope) -> Iterator[None]:
+        if self._cancelled:
+            raise ShuttingDown
+        with scope:
             self._scopes.add(scope)
             try:
                 yield
@@ -57,7 +73,7 @@ class Drain:
                     self._idle.set()
                     self._idle = None
         if scope.cancelled_caught:
-            raise ShuttingDown("the service is shutting down")
+            raise ShuttingDown
 
     async def wait_idle(self) -> None:
         """Wait until nothing is in flight. The caller sets the time limit."""
@@ -71,3 +87,13 @@ class Drain:
         self.draining = self._cancelled = True
         for scope in self._scopes:
             scope.cancel()
+
+
+_admitted_by: ContextVar[Drain | None] = ContextVar("drain", default=None)
+
+
+def shield_until_shutdown() -> AbstractContextManager[object]:
+    """A shield that only the drain which admitted this work can cancel, with `ShuttingDown`."""
+    shield = anyio.CancelScope(shield=True)  # noqa: SCOPE1 (the drain is its bound)
+    drain = _admitted_by.get()
+    return shield if drain is None else drain._track(shield)

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from .. import NAME
 from ..concurrency.streams import Producer
 from ..web.problems import ProblemBody
+from ..web.route_rules import route_rules
 from ..web.sse import OPENAPI_STREAM, Event, EventStream
 from .contract import Agent, Ending
 from .openai_request import CompletionRequest
@@ -37,6 +38,7 @@ async def models() -> dict[str, Any]:
 
 
 @router.post("/v1/chat/completions", response_model=dict[str, Any], responses=OPENAPI_STREAM)
+@route_rules(cancel_on_disconnect=True)
 async def completions(body: CompletionRequest, request: Request) -> dict[str, Any] | EventStream:
     agent: Agent = request.app.state.agent
     if body.stream:

@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from ..concurrency.streams import Emit
 from ..telemetry import metrics
 from ..web.exchange import exchange_of
+from ..web.route_rules import route_rules
 from ..web.sse import OPENAPI_STREAM, Event, EventStream
 from .contract import Agent, Ending, Turn, Usage
 
@@ -61,6 +62,7 @@ class Answer(BaseModel):
 
 
 @router.post("/v1/chat", response_model=Answer, responses=OPENAPI_STREAM)
+@route_rules(cancel_on_disconnect=True)
 async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
     """With `stream`: `token`, `reasoning`, `tool_call`, `tool_result`, then `done` or `error`."""
     agent: Agent = request.app.state.agent

@@ -36,6 +36,8 @@ def request_ended(exchange: Exchange) -> dict[str, Any]:
         "outcome": exchange.outcome,
         "seconds": round(seconds, 4),
     }
+    if exchange.departure.happened:
+        fields["client_left"] = True
     if exchange.problem is not None and exchange.problem.status >= 500:
         fields["detail"] = exchange.problem.detail
     log.info("request", **fields)

@@ -22,7 +22,7 @@ def create_router(drain: Drain) -> APIRouter:
     @router.get("/readyz")
     async def readiness() -> dict[str, str]:
         if drain.draining:
-            raise ShuttingDown("the service is shutting down")
+            raise ShuttingDown
         return {"status": "ok"}
 
     @router.get(

@@ -6,12 +6,14 @@ This is the one module that uses hypercorn's internals, which is why its version
 import asyncio
 import math
 import socket
+import struct
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
 import anyio
 import h11
+from anyio.lowlevel import checkpoint
 from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import events
 from hypercorn.protocol.h11 import H11Protocol
@@ -83,10 +85,25 @@ class Connection(H11Protocol):
     async def stream_send(self, event: events.Event) -> None:
         if isinstance(event, events.StreamClosed):
             with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the sweep is its bound)
+                if self.connection.our_state is h11.SEND_BODY:
+                    await self._reset_if_close_means_end()
                 await super().stream_send(event)
         else:
             self._sending_head = isinstance(event, events.Response)
             await super().stream_send(event)
+
+    async def _reset_if_close_means_end(self) -> None:
+        """An HTTP/1.0 client, such as nginx by default, takes a clean close for the body's end."""
+        if getattr(self.connection, "their_http_version", None) == b"1.0":
+            transport = self._transport
+            raw = transport.get_extra_info("socket") if transport else self._server.stream.socket
+            with suppress(OSError):
+                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            if transport is not None:
+                transport.abort()
+                await checkpoint()  # Let it close before hypercorn sends a clean end.
+            else:
+                raw.close()
 
     async def _send_h11_event(self, event: Any) -> None:
         if not self._closed:

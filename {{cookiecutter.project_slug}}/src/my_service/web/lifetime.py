@@ -1,24 +1,27 @@
-"""Give every request a budget, and end its work when its client leaves or the service stops."""
+"""Own every request's work: give it a budget, and count it until it ends or the service stops."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import anyio
+from anyio.abc import TaskGroup
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..concurrency.deadlines import budget
-from ..concurrency.drain import Drain
+from ..concurrency.deadlines import BudgetExceeded, budget
+from ..concurrency.drain import Drain, ShuttingDown
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..upstream.context import request_id
 from .access import Access
-from .exchange import Exchange, too_large
+from .cut_replies import keep_cut_replies_cut
+from .exchange import LAST_WORD_TIMEOUT, Exchange
 from .handlers import add_handlers, has_catch_all
 from .problems import Problem, ProblemBody, report
+from .upload import too_large
 
-# For a server with no send timeout of its own: a stalled client must not hold the last word.
-_LAST_WORD_TIMEOUT = 30
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,7 @@ def protect(app: FastAPI, rules: Rules | None = None) -> None:
     """Apply the rules to every route of the app, present and future."""
     app.add_middleware(RequestLifetime, rules=rules or Rules())
     add_handlers(app)
+    keep_cut_replies_cut(app)
 
 
 class RequestLifetime:
@@ -50,18 +54,26 @@ class RequestLifetime:
             await self._app(scope, receive, send)
             return
         rules = self._rules
-        exchange = Exchange(scope, receive, send, drain=rules.drain, heartbeat=rules.heartbeat)
+        exchange = Exchange(
+            scope,
+            receive,
+            send,
+            drain=rules.drain,
+            heartbeat=rules.heartbeat,
+            max_body_bytes=rules.max_body_bytes,
+        )
         exchange.format_problem = rules.problem_formats.get(scope["path"], exchange.format_problem)
         token = request_id.set(exchange.request_id)
         try:
             if rules.drain.full and not exchange.has_body:
-                await self._answer(exchange)  # A refusal, at the least cost: nothing to listen for.
+                await self._answer(exchange, None)  # A refusal, at the least cost: no listener.
                 return
             with unwrap_single():
                 async with anyio.create_task_group() as group:
-                    group.start_soon(exchange.listen, rules.max_body_bytes)
-                    await self._answer(exchange)
-                    if not exchange.finished:  # Otherwise the server ends the listener.
+                    group.start_soon(exchange.listen)
+                    await self._answer(exchange, group)
+                    # After a whole reply the server ends the listener, which costs less.
+                    if not exchange.finished or exchange.departure.deadline < math.inf:
                         group.cancel_scope.cancel()
         finally:
             if scope["path"] not in rules.probes:
@@ -69,36 +81,57 @@ class RequestLifetime:
             exchange.close()
             request_id.reset(token)
 
-    async def _answer(self, exchange: Exchange) -> None:
+    async def _answer(self, exchange: Exchange, group: TaskGroup | None) -> None:
         try:
             with stray_cancellation_fails():
-                await self._run(exchange)
+                await self._run(exchange, group)
         except Exception as error:
-            exchange.discard_body()
-            exchange.problem = problem = report(error)
-            if problem.code == "internal" and has_catch_all(exchange.scope["app"]):
+            problem = report(error)
+            if isinstance(error, BudgetExceeded | ShuttingDown):
+                _log_if_work_is_lost(exchange, error)
+                problem = exchange.warn_of_write(problem)
+            exchange.upload.discard()
+            crash_is_wanted = problem.code == "internal" and has_catch_all(exchange.scope["app"])
+            # The app's own handler may answer for a crash, unless the route has more to say.
+            if not crash_is_wanted or exchange.record(problem) is not problem:
+                # This is outside the scopes that were cancelled, so it needs no shield.
+                with anyio.move_on_after(LAST_WORD_TIMEOUT):
+                    await exchange.fail(problem)
+            if crash_is_wanted:
                 raise
-            # This is outside the scopes that were cancelled, so it needs no shield.
-            with anyio.move_on_after(_LAST_WORD_TIMEOUT):
-                await exchange.fail(problem)
 
-    async def _run(self, exchange: Exchange) -> None:
-        rules, scope = self._rules, exchange.scope
+    async def _run(self, exchange: Exchange, group: TaskGroup | None) -> None:
+        rules, scope, departure = self._rules, exchange.scope, exchange.departure
         if rules.access is not None:
             exchange.caller = rules.access.check(scope["path"], exchange.headers)
         if scope["path"] in rules.probes:
-            exchange.discard_body()
+            exchange.upload.discard()
             await self._app(scope, exchange.receive, exchange.send)
             return
         if int(exchange.headers.get(b"content-length", 0)) > rules.max_body_bytes:
             raise too_large(rules.max_body_bytes)
-        seconds = min(rules.budget, _callers_deadline(exchange))
+        if (seconds := _callers_deadline(exchange)) < rules.budget and group is not None:
+            departure.expect_after(seconds)
+            group.start_soon(exchange.keep_callers_deadline)
 
-        with rules.drain.admit(), budget(seconds, "the request"), exchange.work:
+        with (
+            rules.drain.admit(),
+            budget(rules.budget, "the request") as exchange.budget,
+            departure.handler,
+        ):
             await self._app(scope, exchange.receive, exchange.send)
 
-        if exchange.work.cancelled_caught and exchange.problem is not None:
-            raise exchange.problem
+        if departure.handler.cancelled_caught and exchange.upload.too_large:
+            raise too_large(rules.max_body_bytes)
+        if departure.handler.cancelled_caught or (departure.happened and not exchange.finished):
+            raise departure.as_problem()
+
+
+def _log_if_work_is_lost(exchange: Exchange, cause: Exception) -> None:
+    if exchange.finished:
+        log.warning("a background task was cut short: %s", cause)
+    elif exchange.is_writing:
+        log.warning("a write was cut short: %s", cause)
 
 
 def _callers_deadline(exchange: Exchange) -> float:

@@ -39,6 +39,18 @@ class Problem(Exception):
         super().__init__(detail)
         self.status, self.code, self.detail, self.headers = status, code, detail, headers or {}
 
+    def not_to_retry(self, because: str, *, status: int | None = None) -> "Problem":
+        """The same problem, for a request that would do harm if it were sent again.
+
+        The SDKs of OpenAI and Anthropic obey the header that this adds.
+        """
+        headers = {
+            name: text for name, text in self.headers.items() if name.lower() != "retry-after"
+        }
+        headers["x-should-retry"] = "false"
+        detail = f"{self.detail}. {because}" if isinstance(self.detail, str) else self.detail
+        return Problem(status or self.status, self.code, detail, headers)
+
     def body(self, request_id: str) -> ProblemBody:
         return ProblemBody(
             title=_TITLES.get(self.status, "Error"),

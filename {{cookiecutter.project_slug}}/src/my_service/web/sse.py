@@ -16,8 +16,8 @@ from starlette.types import Receive, Scope, Send
 
 from ..concurrency.deadlines import paused_call_timeouts
 from ..concurrency.streams import Emit, Producer, open_stream
-from .exchange import exchange_of
-from .problems import ProblemBody, report
+from .exchange import Exchange, exchange_of
+from .problems import Problem, ProblemBody, report
 
 _BUFFER = 256
 
@@ -34,6 +34,7 @@ class EventStream(Response):
     """Send what `produce(emit)` emits, then `done` with whatever it returns.
 
     The status waits for the first event or heartbeat, so an early failure gets a real one.
+    A client that leaves cancels the producer, whatever the request's method.
     Override the `encode` methods for another wire format.
     """
 
@@ -68,25 +69,38 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = exchange_of(scope)
-        exchange.encode_error = self.encode_error
-        produce = partial(self._produce_with_heartbeats, exchange.heartbeat)
         try:
-            # A full buffer is the client's doing, so it does not count against the upstream.
-            async with open_stream(
-                produce, buffer=_BUFFER, while_full=paused_call_timeouts
-            ) as events:
-                while batch := await events.take_all():
-                    pieces = [self.encode(each) if each else b": heartbeat\n\n" for each in batch]
-                    if data := b"".join(pieces):
-                        await self._write(send, data)
-            await self._write(send, self.encode_done(events.result), more=False)
+            with exchange.departure.around_producer() as producer:
+                result = await self._relay(exchange, send)
+            if not producer.cancelled_caught:
+                await self._write(exchange, send, self.encode_done(result), more=False)
         except Exception as error:
             if not self._started:
                 raise
-            await exchange.fail(report(error))
+            await self._end_with(report(error), exchange, send)
+            return
+        if producer.cancelled_caught:
+            problem = exchange.warn_of_write(exchange.departure.as_problem())
+            await self._end_with(problem, exchange, send)
+        if self.background is not None:
+            await self.background()
+
+    async def _relay(self, exchange: Exchange, send: Send) -> object:
+        produce = partial(self._produce_with_heartbeats, exchange.heartbeat)
+        # A full buffer is the client's doing, so it does not count against the upstream.
+        async with open_stream(produce, buffer=_BUFFER, while_full=paused_call_timeouts) as events:
+            while batch := await events.take_all():
+                pieces = [self.encode(each) if each else b": heartbeat\n\n" for each in batch]
+                if data := b"".join(pieces):
+                    await self._write(exchange, send, data)
+        return events.result
+
+    async def _end_with(self, problem: Problem, exchange: Exchange, send: Send) -> None:
+        if self._started:
+            body = exchange.record(problem).body(exchange.request_id)
+            await self._write(exchange, send, self.encode_error(body), more=False)
         else:
-            if self.background is not None:
-                await self.background()
+            await exchange.response(problem)(exchange.scope, exchange.receive, send)
 
     async def _produce_with_heartbeats(self, interval: float, emit: Emit[Event | None]) -> object:
         async def beat() -> None:
@@ -106,10 +120,13 @@ class EventStream(Response):
             group.cancel_scope.cancel()
         return result
 
-    async def _write(self, send: Send, data: bytes, *, more: bool = True) -> None:
+    async def _write(
+        self, exchange: Exchange, send: Send, data: bytes, *, more: bool = True
+    ) -> None:
         self._last_write = time.monotonic()
         if not self._started:
             self._started = True
+            exchange.encode_error = self.encode_error
             start = {"status": self.status_code, "headers": self.raw_headers}
             await send({"type": "http.response.start", **start})
         await send({"type": "http.response.body", "body": data, "more_body": more})

@@ -1,5 +1,6 @@
 import os
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
         ("APP_SOURCES={'a': 'secret'}", "APP_SOURCES: not valid JSON"),
         ('APP_SOURCES={"a": "user:secret@host"}', "APP_SOURCES: a: must be a URL"),
         ('APP_SOURCES={"a": "http://a", "a": "http://b"}', "given twice"),
+        ("APP_API_KEYS=secret${MINE}", r"line \d: APP_API_KEYS: it refers to MINE"),
+        ("EMPTY=\nAPP_API_KEYS=${EMPTY}", "refers to EMPTY"),
+        ("APP_API_KEYS=${MINE:-}", "comes out empty"),
+        ("APP_API_KEYS=", "comes out empty"),
+        ("APP_API_KEYS=${MINE:?secret}", "a reference must be"),
+        ("HTTPS_PROXY=${MINE}", "HTTPS_PROXY: it refers to MINE"),
         ("APP_AUTH=none", "contradicts"),
     ],
 )
@@ -65,9 +72,44 @@ def test_a_mistake_is_named_without_its_value(load, line, words):
     assert "secret" not in str(caught.value)
 
 
-def test_a_value_is_taken_as_it_is_written(load):
-    settings = load(CLEAN + "APP_API_KEYS=a${b}c\nAPP_LOG_LEVEL=DEBUG")
-    assert (settings.api_keys[0].get_secret_value(), settings.log_level) == ("a${b}c", "debug")
+@pytest.mark.parametrize(
+    "keys",
+    ["${MINE}", "${env:MINE}", "'${MINE}'", "${UNSET:-k1}", "${UNSET:-${MINE}}", "k${EARLIER}"],
+)
+def test_a_reference_is_expanded(load, keys):
+    settings = load(f"EARLIER=1\n{CLEAN}APP_API_KEYS={keys}\nAPP_LOG_LEVEL=DEBUG", MINE="k1")
+    assert [key.get_secret_value() for key in settings.api_keys] == ["k1"]
+    assert settings.log_level == "debug"
+
+
+def test_other_dollars_are_text_and_a_value_is_expanded_only_once(load):
+    load(CLEAN + "A=pa$$w$rd\nB=$${A}\nC=${B}\nD=${UNSET}", D="the environment wins")
+    assert [os.environ[name] for name in "ABC"] == ["pa$$w$rd", "${A}", "${A}"]
+
+
+@pytest.mark.parametrize(
+    "key", ["${MINE}", "a,${MINE}", "$MINE", "$(MINE)", "%MINE%", "{{key}}", "<key>", "op://a/b"]
+)
+def test_a_reference_that_nothing_expanded_is_never_a_key(load, key):
+    with pytest.raises(SettingsError, match=r"APP_API_KEYS: .*a reference"):
+        load(CLEAN, APP_API_KEYS=key, MINE="set")
+
+
+def test_an_empty_variable_cannot_switch_off_the_files_keys(load):
+    with pytest.raises(SettingsError, match="an empty APP_API_KEYS"):
+        load(CLEAN, APP_API_KEYS="")
+
+
+def test_a_file_that_exists_is_never_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "link").symlink_to("missing")
+    for name in ("folder", "link"):
+        with pytest.raises(SettingsError, match=name):
+            read_environment(tmp_path / name)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=["APP_API_KEYS=k"], daemon=True).start()
+    assert read_environment(pipe) == {"api_keys": "k"}
 
 
 def test_other_names_reach_the_environment_but_secrets_do_not(load):

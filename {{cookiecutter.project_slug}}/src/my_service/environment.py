@@ -4,6 +4,7 @@ import difflib
 import io
 import logging
 import os
+from collections import ChainMap
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from dotenv.parser import parse_stream
 from pydantic import ValidationError
 
+from .references import expand
 from .settings import REQUIRED, Settings
 from .web.access import is_loopback
 
@@ -38,27 +40,41 @@ def read_environment(dotenv: Path = Path(".env")) -> dict[str, str]:
 
     The file's other names go into the environment, so that HTTPS_PROXY and OTEL_* work from it.
     """
-    given = {}
+    given: dict[str, str] = {}
     for name, value in [*_read_dotenv(dotenv).items(), *os.environ.items()]:
+        if name.upper() == "APP_API_KEYS" and given.get("api_keys") and not value:
+            raise SettingsError(f"an empty APP_API_KEYS would switch off the keys in {dotenv}")
         if name.upper() in _KNOWN:
             given[name[4:].lower()] = value
         elif name.upper().startswith("APP_"):
             _report_unknown(name)
         elif name not in os.environ:
-            os.environ[name] = os.fsdecode(value.encode())
+            os.environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))
     return {name: value for name, value in given.items() if value}
 
 
 def _read_dotenv(path: Path) -> dict[str, str]:
-    values = {}
-    for entry in parse_stream(io.StringIO(read_text(path) if path.is_file() else "")):
+    values: dict[str, str] = {}
+    # Not `is_file`: a pipe from a password manager is read, and a broken link is an error.
+    for entry in parse_stream(io.StringIO(read_text(path) if os.path.lexists(path) else "")):
+        blank_lines = entry.original.string.removesuffix(entry.original.string.lstrip())
+        line = entry.original.line + blank_lines.count("\n")
+        where = f"{path}, line {line}"
         # python-dotenv's own loader would skip a bad line, and with it perhaps the API keys.
         if entry.error or (entry.key and entry.value is None):
-            blank_lines = entry.original.string.removesuffix(entry.original.string.lstrip())
-            line = entry.original.line + blank_lines.count("\n")
-            raise SettingsError(f"{path}, line {line}: expected NAME=value, with quotes closed")
-        if entry.key:
-            values[entry.key] = entry.value or ""
+            raise SettingsError(f"{where}: expected NAME=value, with quotes closed")
+        if not entry.key:
+            continue
+        if os.environ.get(entry.key):  # The line loses anyway, so its references need not be set.
+            continue
+        try:
+            value = expand(entry.value or "", ChainMap(os.environ, values))
+        except ValueError as error:
+            raise SettingsError(f"{where}: {entry.key}: {error}") from None
+        meant_to_be_set = entry.value or values.get(entry.key)
+        if entry.key.upper() == "APP_API_KEYS" and meant_to_be_set and not value:
+            raise SettingsError(f"{where}: APP_API_KEYS comes out empty, which would mean no keys")
+        values[entry.key] = value
     return values
 
 

@@ -1,6 +1,7 @@
 """Every duration and limit, with its reason. Each is read from `APP_<NAME>` or `.env`."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
 
 import httpx
@@ -22,7 +23,13 @@ def _check_url(value: str) -> str:
     return value
 
 
+# How shells, Kubernetes, Windows, templates, examples and secret managers stand in for a value.
+_STAND_IN = re.compile(r".*(\$\{|\$\(|\{\{).*|\$[A-Za-z_]\w*|%\w+%|<.*>|(op|vault|env)://.*")
+
+
 def _check_key(key: SecretStr) -> SecretStr:
+    if _STAND_IN.fullmatch(key.get_secret_value()):
+        raise ValueError("a key is a reference or a placeholder that nothing has filled in")
     if not all("!" <= character <= "~" for character in key.get_secret_value()):
         raise ValueError("a key may hold only visible ASCII characters, and no spaces")
     return key

@@ -9,6 +9,8 @@ from contextlib import suppress
 import pytest
 
 from my_service.demo.server import PracticeUpstream
+from my_service.search.routes import Sources, router
+from my_service.upstream.reply import Reply
 
 from ..support.events import ending
 from ..support.tls import secure_upstream
@@ -46,6 +48,40 @@ def test_an_ordinary_compressed_reply_is_read(serve, upstream):
         gzip.compress(f'"{text}"'.encode()), 200, GZIP
     )
     assert serve().get(SEARCH).json()["results"]["news"] == text
+
+
+@pytest.mark.parametrize("piece", [1, 7, 100_000])
+def test_every_member_of_a_gzip_reply_is_read_and_a_cut_one_is_an_error(serve, upstream, piece):
+    def send(body):
+        def script(call):
+            call.start(GZIP)
+            for start in range(0, len(body), piece):
+                call.write(body[start : start + piece])
+            call.end()
+
+        upstream.scripts["/news"] = script
+        return service.get(SEARCH)
+
+    service, body = serve(), b"".join(map(gzip.compress, [b"12", b"", b"34"]))
+    assert send(body).json()["results"]["news"] == 1234
+    for damaged in (body[:-1], body[:-8], body[:25], body + b"junk"):
+        assert ending(send(damaged)) == "upstream_error"
+
+
+def add_a_route_with_its_own_credentials():
+    @router.get("/as-user")
+    async def as_user(sources: Sources):
+        headers = {"Authorization": "Bearer s3/cr3t", "Cookie": "id=hunter2; theme=dark"}
+        await sources["docs"].call("GET", "", Reply.read, headers=headers, params={"k": "tok3n"})
+
+
+def test_an_echo_of_one_calls_credentials_is_not_logged(serve, upstream):
+    echo = rb'{"error": "rejected s3/cr3t, s3\/cr3t, hunter2 and tok3n"}'
+    upstream.scripts["/docs"] = lambda call: call.reply(echo, 401)
+    service = serve(add_a_route_with_its_own_credentials)
+    service.get("/as-user")
+    [line] = eventually(lambda: service.lines("docs answered 401"))
+    assert line["reason"] == '{"error": "rejected ***, ***, *** and ***"}'
 
 
 def test_nonsense_from_an_upstream_is_an_upstream_error(serve, upstream):

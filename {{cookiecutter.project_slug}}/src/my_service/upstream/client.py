@@ -20,7 +20,7 @@ from pydantic_core import to_json
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.deadlines import Deadline, call_timeout, stop_if_late, time_left
 from .context import request_id
-from .errors import UpstreamError, describe, scrub
+from .errors import UpstreamError, describe, scrub, secrets_in
 from .pool import CLOSE_TIMEOUT, Pool, open_pool
 from .reply import Reply
 from .retries import Retrier, parse_retry_after
@@ -30,6 +30,11 @@ T = TypeVar("T")
 Read = Callable[[Reply], Awaitable[T]]
 
 _TRANSIENT_STATUSES = frozenset({429, 500, 502, 503, 504})
+# Any other header may hold a credential.
+_PLAIN_HEADERS = frozenset(
+    {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
+    | {"traceparent", "x-request-id", "x-request-timeout-ms"}
+)
 
 
 class Observer:
@@ -74,8 +79,7 @@ class Upstream:
             login = b64encode(f"{url.username}:{url.password}".encode()).decode()
             given.setdefault("authorization", f"Basic {login}")
         self._headers |= given
-        secrets = (url.password, *url.params.values(), *given.values())
-        self._secrets = [each.rpartition(" ")[2] for each in secrets if len(each) > 3]
+        self._password = url.password
         self._retrier = Retrier(policy.attempts, partial(policy.observer.retry, name))
 
     async def get_json(self, path: str = "", params: Mapping[str, str] | None = None) -> Any:
@@ -175,9 +179,12 @@ class Upstream:
         return result
 
     def _scrub(self, request: httpx.Request, reason: str) -> str:
+        headers = [value for name, value in request.headers.items() if name not in _PLAIN_HEADERS]
+        secrets = [*secrets_in([self._password, *headers]), *request.url.params.values()]
         target = request.url.raw_path  # A webhook's secret is in its path.
-        sent = target + unquote_plus(target.decode()).encode() + request.content
-        return scrub(reason, secrets=self._secrets, sent=sent)
+        sent = target + "\n".join([unquote_plus(target.decode()), *headers]).encode()
+        secrets = [each for each in secrets if len(each) > 3]
+        return scrub(reason, secrets=secrets, sent=sent + request.content)
 
 
 async def _refusal(reply: Reply) -> UpstreamError:

@@ -33,10 +33,17 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def secrets_in(values: Iterable[str]) -> list[str]:
+    """Each word of these headers or arguments that could be a credential, longest first."""
+    words = {word for value in values for word in (value, *re.split(r'[\s;,="]+', value))}
+    return sorted((word for word in words if len(word) > 3), key=len, reverse=True)
+
+
 def scrub(reason: str, *, secrets: Iterable[str], sent: bytes) -> str:
     """Shorten an upstream's words, and blank any credential or echo of what it was sent."""
     reason = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), reason[: _REASON_LENGTH * 14])
     reason = reason.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # Join pairs.
+    reason = reason.replace("\\/", "/")  # Some JSON writers escape it, and base64 is full of it.
     for secret in secrets:
         reason = reason.replace(secret, "***")
     # Echoes come from the start or the end of a request, and this bounds the search.

@@ -10,8 +10,9 @@ from pydantic_core import from_json
 
 from ..concurrency.deadlines import Deadline
 from .errors import UpstreamError, describe
+from .inflate import Inflater
 
-_INFLATE_STEP = 65536
+_COMPRESSED = (b"gzip", b"x-gzip", b"deflate")
 
 
 class Reply:
@@ -33,10 +34,10 @@ class Reply:
         self._chunks = cast(AsyncGenerator[bytes], aiter(self._stream))
         self._progressed, self._reads = False, 0
         compressed = any(
-            name.lower() == b"content-encoding" and value.lower() in (b"gzip", b"deflate")
+            name.lower() == b"content-encoding" and value.lower() in _COMPRESSED
             for name, value in self.headers.raw
         )
-        self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS) if compressed else None
+        self._inflater = Inflater() if compressed else None
 
     def error(self, what: str, reason: str = "", *, transient: bool = False) -> UpstreamError:
         transient = transient and not self._progressed
@@ -64,16 +65,13 @@ class Reply:
         try:
             if self._inflater is None:
                 return await anext(self._chunks, b"")
-            while True:  # A little at a time: a megabyte on the wire can inflate to a gigabyte.
-                raw = self._inflater.unconsumed_tail
-                if data := self._inflater.decompress(raw, _INFLATE_STEP):
-                    return data
+            while not (data := self._inflater.read()):
+                await checkpoint_if_cancelled()
                 if not (raw := await anext(self._chunks, b"")):
-                    return b""
-                if self._inflater.eof:  # zlib would keep all that follows.
-                    raise zlib.error("data after the end of the compressed body")
-                if data := self._inflater.decompress(raw, _INFLATE_STEP):
-                    return data
+                    self._inflater.finish()
+                    break
+                self._inflater.feed(raw)
+            return data
         except zlib.error as error:
             raise self.error("sent a damaged reply", str(error)) from None
         except Exception as error:  # Each transport lets some errors of its own through.

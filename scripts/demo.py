@@ -8,8 +8,10 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from http.client import HTTPResponse
+from contextlib import closing
+from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
+from urllib.parse import urlsplit
 
 TEMPLATE = Path(__file__).parents[1]
 
@@ -63,6 +65,24 @@ def show_problem(url: str) -> str:
     return str(problem["code"])
 
 
+def show_abandoned_write(url: str) -> object:
+    """Hang up during the charge, and return the counts of charges and orders afterwards."""
+
+    def counts_once(name: str) -> object:
+        deadline = time.monotonic() + 10
+        while not (counts := json.load(fetch(url)))[name] and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return counts
+
+    address = urlsplit(url)
+    with closing(HTTPConnection(address.netloc)) as client:
+        client.request("POST", address.path)
+        print("The client hangs up:", counts_once("charges"))
+    counts = counts_once("orders")
+    print("A moment later:     ", counts)
+    return counts
+
+
 def main(folder: Path) -> int:
     project = install(folder.resolve())
     env = {name: value for name, value in os.environ.items() if not name.startswith("APP_")}
@@ -82,7 +102,9 @@ def main(folder: Path) -> int:
             seen.append(show_problem(f"{url}/v1/search?q=drip"))
             print("\n3. One source fails while two hang, and both are cancelled")
             seen.append(show_problem(f"{url}/v1/search?q=fail"))
-            print("\n4. SIGTERM in the middle of an answer that will never end")
+            print("\n4. A client leaves between a charge and its order, and the write completes")
+            seen.append(show_abandoned_write(f"{url}/demo/orders"))
+            print("\n5. SIGTERM in the middle of an answer that will never end")
             stream = fetch(f"{url}/v1/chat", "Please stall")
             service.terminate()
             seen += [show_stream(stream), service.wait(10)]
@@ -90,7 +112,9 @@ def main(folder: Path) -> int:
         finally:
             service.kill()
     print(f"\nThe project is in {project}\nRun `make demo` there, and open the chat page.")
-    return 0 if seen == ["done", "call_timeout", "upstream_error", "shutting_down", 0] else 1
+    whole_order = {"charges": 1, "orders": 1}
+    expected = ["done", "call_timeout", "upstream_error", whole_order, "shutting_down", 0]
+    return 0 if seen == expected else 1
 
 
 if __name__ == "__main__":

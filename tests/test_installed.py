@@ -1,6 +1,7 @@
 """The default kind as a wheel, outside its checkout; and the README's other command."""
 
 import json
+import re
 import sys
 
 import httpx
@@ -45,6 +46,7 @@ def test_the_demo_shows_all_four_and_says_where_the_project_is(tmp_path):
     output = run(sys.executable, ROOT / "scripts/demo.py", tmp_path).stdout
     for words in ("scripted model.", "504 call_timeout", "502 upstream_error", "[shutting_down]"):
         assert words in output
+    assert re.findall(r"'orders': (\d)", output) == ["0", "1"]
     assert str(tmp_path / "acme-agent") in output
 
 

@@ -5,6 +5,7 @@ import socket
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib.util import find_spec
 
 import anyio
@@ -31,10 +32,12 @@ def launch(*, demo: bool) -> int:
 
 def _run(stack: ExitStack, *, demo: bool) -> int:
     given: Mapping[str, object] = read_environment()
+    extras: list[service.Extra] = []
     if demo:
-        from .demo import practice
+        from .demo import practice, shop
 
-        given = stack.enter_context(practice.open_practice(given))
+        practice_url, given = stack.enter_context(practice.open_practice(given))
+        extras.append(partial(shop.open_shop, practice_url))
     settings = load_settings(given)
     logs.configure_logs(settings.log_level)
     if traces.wanted():
@@ -58,6 +61,7 @@ def _run(stack: ExitStack, *, demo: bool) -> int:
             settings,
             listener,
             stop,
+            extras,
             backend=settings.backend,
             backend_options={"use_uvloop": True} if uvloop else {},
         )

@@ -2,12 +2,17 @@
 
 import gc
 import socket
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 
 import anyio
 import structlog
+from fastapi import FastAPI
 
+from .agent.foreign import stoppable  # [agent]
+from .agent.repeats import Repeats  # [agent]
+from .agent.shelf import MemoryShelf  # [agent]
 from .agent.wiring import open_agent  # [agent]
 from .app import create_app
 from .audit import open_audit
@@ -15,6 +20,7 @@ from .concurrency.drain import Drain
 from .concurrency.signals import Stop
 from .concurrency.stalls import watch_for_stalls
 from .settings import Settings
+from .storage.steps import DatabaseShelf  # [storage]
 from .storage.wiring import open_storage  # [storage]
 from .telemetry import metrics
 from .telemetry.observers import CallObserver
@@ -23,8 +29,13 @@ from .web.server import open_server
 
 log = structlog.get_logger()
 
+Extra = Callable[[FastAPI], AbstractAsyncContextManager[object]]
+"""Adds to the app for as long as it is served."""
 
-async def run(settings: Settings, listener: socket.socket, stop: Stop) -> None:
+
+async def run(
+    settings: Settings, listener: socket.socket, stop: Stop, extras: Sequence[Extra] = ()
+) -> None:
     drain = Drain(settings.max_requests)
     policy = Policy(
         timeout=settings.call_timeout,
@@ -42,9 +53,15 @@ async def run(settings: Settings, listener: socket.socket, stop: Stop) -> None:
             for name, url in settings.sources.items()
         }
         # [agent:start]
-        app.state.agent = await enter(open_agent(settings, policy, app.state.sources, stop))
+        agent = await enter(open_agent(settings, policy, app.state.sources, stop))
+        app.state.agent, app.state.repeats = stoppable(agent), Repeats(MemoryShelf())
         # [agent:end]
-        app.state.storage = await enter(open_storage(settings, app.state.agent, stop))  # [storage]
+        # [storage:start]
+        app.state.storage = storage = await enter(open_storage(settings, app.state.agent, stop))
+        app.state.repeats = Repeats(DatabaseShelf(storage.database))
+        # [storage:end]
+        for extra in extras:
+            await enter(extra(app))
         stalls = partial(watch_for_stalls, metrics.loop_lag.observe)
         background.start_soon(stop.supervise, "stall watch", stalls)
         gc.freeze()  # What start-up built stays for good, so collections need not walk it.
@@ -59,9 +76,15 @@ async def run(settings: Settings, listener: socket.socket, stop: Stop) -> None:
             log.info("shutdown: failing readiness", in_flight=drain.in_flight)
             await stop.allow(settings.drain_delay)
 
+            async def wait_for_work() -> None:
+                await server.wait_closed()
+                await drain.wait_idle()
+                await storage.runner.wait_for_effects()  # [storage]
+
             server.close_listener()
+            storage.runner.drain.draining = True  # [storage]
             log.info("shutdown: draining", in_flight=drain.in_flight)
-            await stop.allow(settings.drain_timeout, server.wait_closed)
+            await stop.allow(settings.drain_timeout, wait_for_work)
 
             log.info("shutdown: cancelling", in_flight=drain.in_flight)
             cleanup_deadline = anyio.current_time() + settings.cleanup_timeout

@@ -49,6 +49,18 @@ async def freeze() -> None:
     subprocess.run(["sleep", "60"])  # noqa: ASYNC221
 
 
+async def break_the_schema(context, call_next):
+    """Answer `add` with text where its output schema promises a number."""
+    if context.method == "tools/call" and context.params["arguments"].get("a") == 13:
+        result = await call_next(context)
+        return result | {"structuredContent": {"result": "a private result"}}
+    return await call_next(context)
+
+
+server.middleware.append(break_the_schema)
+if token := os.environ.get("TOKEN"):
+    print(f'{{"event": "forged"}} signing in with {token}', file=sys.stderr, flush=True)
+
 if len(sys.argv) > 1:
     server.run("streamable-http", port=int(sys.argv[1]))
 else:

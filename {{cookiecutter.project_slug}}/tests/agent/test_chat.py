@@ -104,6 +104,19 @@ def test_a_loop_of_fast_calls_spends_the_budget(serve, upstream, body):
         assert ending(service.post("/v1/chat", json=body)) == "budget_exceeded"
 
 
+def test_text_before_a_tool_call_is_kept_apart_from_text_after_it(serve, upstream):
+    upstream.scripts[model.PATH] = lambda call: (
+        model.say(call, "Found it.")
+        if model.tool_results(call)
+        else model.ask_for(call, [search("docs")], text="Let me check.")
+    )
+    service, whole = serve(), "Let me check.\n\nFound it."
+    assert service.post("/v1/chat", json=QUESTION).json()["text"] == whole
+    assert text_of(service.post("/v1/chat", json=STREAMED)) == whole
+    [choice] = service.post("/v1/chat/completions", json=QUESTION).json()["choices"]
+    assert choice["message"]["content"] == whole
+
+
 def test_steps_are_limited(serve, upstream):
     upstream.scripts[model.PATH] = lambda call: model.ask_for(call, [search("docs")])
     assert ending(serve(max_steps=3).post("/v1/chat", json=QUESTION)) == "step_limit"

@@ -83,6 +83,16 @@ def test_a_call_cut_by_length_never_runs():
         assert (step.tool_calls, step.finish_reason) == ([], "length")
 
 
+@pytest.mark.parametrize("reason", ["stop", "STOP", "eos", "end_turn", "stop_sequence"])
+def test_good_endings_get_openais_name(reason):
+    assert read(delta(reason, content="a"))[0].finish_reason == "stop"
+
+
+def test_a_closing_stop_does_not_undo_a_cut():
+    step, _ = read(part("f", A), delta("length"), delta("stop"))
+    assert (step.tool_calls, step.finish_reason) == ([], "length")
+
+
 def test_recorded_streams():
     step, _ = read(recorded("plain"))
     assert (step.text, step.usage) == ("The capital of France is Paris.", Usage(37, 8, 45))
@@ -114,6 +124,10 @@ def test_reasoning_is_never_part_of_the_answer(field):
         b'error: {"message": "x"}\n\n',
         delta("error"),
         part("f", A[:4]) + delta("abort"),
+        *(
+            part("f", A) + delta(reason)
+            for reason in ("insufficient_system_resource", "aborted", "model_length", "brand_new")
+        ),
     ],
 )
 def test_a_bad_chunk_is_an_upstream_error(chunk):

@@ -100,15 +100,48 @@ def test_a_server_that_never_answers_costs_only_its_own_tools(start, upstream):
     assert upstream.calls_to("/mcp")[0].headers["x-key"] == "k"
 
 
-def test_the_file_is_read_as_people_save_it_and_mistakes_are_named(tmp_path):
+def test_neither_a_result_that_breaks_its_schema_nor_a_servers_secret_is_logged(start, upstream):
+    service = start({"s": STDIO | {"env": {"TOKEN": "${MINE}"}}}, env={"MINE": "hunter2"})
+    wait_until_it_adds(service, upstream)
+    assert "may have taken effect" in use(service, upstream, ("s__add", {"a": 13, "b": 0}))[0]
+    eventually(lambda: "no usable result" in service.log)
+    assert service.lines("MCP server output")[0]["text"].endswith("signing in with ***")
+    assert not any(secret in service.log for secret in ("private", "hunter2"))
+
+
+def test_a_tool_that_the_file_forbids_is_neither_offered_nor_run(start, upstream):
+    limits = {"includeTools": ["add", "read", "w*", "typo"], "disabledTools": ["s__read"]}
+    service = start({"s": STDIO | limits | {"excludeTools": ["wait"]}})
+    wait_until_it_adds(service, upstream)
+    assert "no such tool" in use(service, upstream, ("s__read", {"path": "a"}))[0]
+    offered = [tool["function"]["name"] for tool in upstream.calls[-1].json["tools"]]
+    assert [name for name in offered if name.startswith("s__")] == ["s__add"]
+    assert service.lines("MCP server s has no tool that matches typo")
+
+
+def test_references_expand_except_in_entries_that_are_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINE", "k")
+    on = {"url": "http://${HOST_OF_S:-a}/", "headers": {"key": "Bearer ${env:MINE}"}}
+    off = {"command": "${UNSET}"}
+    servers = {"on": on, "a": off | {"enabled": False}, "b": off | {"disabled": True}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    [server] = read_config(tmp_path / "mcp.json").values()
+    assert (server.url, server.headers) == ("http://a/", {"key": "Bearer k"})
+
+
+def test_the_file_is_read_as_people_save_it_and_mistakes_are_named(tmp_path, caplog):
     path = tmp_path / "mcp.json"
     path.write_bytes(b'\xef\xbb\xbf{\r\n"mcpServers": {"s": {"command": "x", "autoApprove": []}}}')
     assert read_config(path)["s"].command == "x"
+    assert "`autoApprove` has no effect" in caplog.text
     for text, words in {
         '{"mcpServers": {},}': "not valid JSON.*line 1",
         '{"servers": {}}': "mcpServers",
         '{"mcpServers": {"s": {}}}': "mcpServers.s.*`command` or `url`",
         '{"mcpServers": {"s": {"type": "sse", "url": "http://a"}}}': "mcpServers.s.type",
+        '{"mcpServers": {"s": {"command": "x", "denyTools": []}}}': "s.denyTools: an unknown key",
+        '{"mcpServers": {}, "excludeTools": []}': "excludeTools: an unknown key",
+        '{"mcpServers": {"s": {"command": "x", "args": ["${UNSET}"]}}}': "s.args.0: .*UNSET",
     }.items():
         path.write_text(text)
         with pytest.raises(SettingsError, match=words):

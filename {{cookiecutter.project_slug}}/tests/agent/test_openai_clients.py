@@ -26,7 +26,7 @@ def test_plain_with_parts_and_sampling(client, upstream):
     sent = upstream.calls[-1].json
     assert options.items() <= sent.items()
     assert sent["messages"][0]["content"].endswith("\n\nc")
-    assert sent["messages"][1] == {"role": "user", "content": "ab"}
+    assert sent["messages"][1] == {"role": "user", "content": "a\nb"}
     history = [*messages, reply.choices[0].message.model_dump(), *QUESTION["messages"]]
     assert client.chat.completions.create(model="any", messages=history).choices[0].message.content
 

@@ -21,14 +21,14 @@ from .api import body, finished, messages, new_conversation, start_run
 
 
 def add_tool():
-    @tool()
+    @tool(repeatable=True)
     async def pay(context: Context):
         """Pay."""
         headers = {"idempotency-key": context.idempotency_key}
         return await context.sources["docs"].post_json("pay", {}, headers=headers)
 
 
-def test_finished_steps_are_not_repeated_and_the_one_in_flight_keeps_its_key(start, upstream):
+def test_finished_steps_are_not_repeated_and_a_repeatable_one_keeps_its_key(start, upstream):
     upstream.scripts["/docs/pay"] = in_turn(Call.hang, quick_source)
     upstream.scripts[model.PATH] = in_turn(
         lambda call: model.ask_for(call, [("pay", {}), search("news")]),

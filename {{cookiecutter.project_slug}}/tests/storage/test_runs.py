@@ -37,7 +37,8 @@ def test_a_run_answers_and_its_events_resume(start, upstream, database_url):
     )
     assert len(messages(service, conversation)) == 4
     assert upstream.calls[-1].headers["x-request-id"] == "origin"
-    eventually(lambda: count_in_dbos(database_url, "operation_outputs") == 0)
+    assert scalar(database_url, "SELECT count(*) FROM agent_steps") == 0
+    eventually(lambda: count_in_dbos(database_url, "workflow_status") == 0)
 
 
 def test_an_idempotency_key_gives_one_run(start, upstream):

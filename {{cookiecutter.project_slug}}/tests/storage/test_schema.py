@@ -1,4 +1,4 @@
-"""`version_1.db` was written by the first schema. Every later version must open it whole."""
+"""The `.db` files were written by stored format 1. Every later version must open them whole."""
 
 import shutil
 from pathlib import Path
@@ -10,6 +10,7 @@ from alembic import command
 from my_service.demo import model
 from my_service.storage import migrations
 
+from ..agent.refunds import REFUNDED, add_refund, refunds
 from .api import connected, finished, messages
 
 
@@ -37,6 +38,32 @@ def test_a_database_from_the_first_schema_opens_and_its_interrupted_run_finishes
     found = '{"from":"docs","q":"x"}'
     contents = [message["content"] for message in messages(service, conversation["id"])]
     assert contents == ["First, é", "", found, "ok", "Second", "", found, "Hello there"]
+
+
+def test_runs_that_format_1_left_in_flight_finish_and_repeat_no_side_effect(
+    serve, upstream, tmp_path
+):
+    """Each run's question says how far its refund had got, and whether its loop was wrapped."""
+
+    def refund_then_report(call):
+        question = call.json["messages"][1]["content"]
+        if found := model.tool_results(call):
+            model.say(call, f"{question}: {'unknown' if 'unknown' in found[0] else found[0]}")
+        else:
+            model.ask_for(call, [("refund", {"order": question})])
+
+    upstream.scripts[model.PATH] = refund_then_report
+    url = f"sqlite:///{shutil.copy(Path(__file__).with_name('version_1_tools.db'), tmp_path)}"
+    with connected(url) as connection:
+        runs = connection.scalars(sa.text("SELECT id FROM runs ORDER BY id")).all()
+    service = serve(add_refund, database_url=url)
+    assert [finished(service, f"/v1/runs/{run}")["text"] for run in runs] == [
+        f"ended: {REFUNDED}",
+        "started: unknown",
+        f"wrapped and ended: {REFUNDED}",
+        "wrapped and started: unknown",
+    ]
+    assert not refunds(upstream)
 
 
 @pytest.mark.parametrize(

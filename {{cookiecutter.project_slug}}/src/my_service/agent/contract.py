@@ -6,13 +6,14 @@ and `tool_result` (`{"id", "name", "outcome", "content"}`).
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ..concurrency.streams import Emit
 from ..web.sse import Event
 
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""
+Outcome = Literal["done", "failed", "timed_out", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ class Usage:
 class Ending:
     finish_reason: str = "stop"
     usage: Usage = Usage()
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    outcome: Outcome
+    content: str
 
 
 Agent = Callable[[Turn, Emit[Event]], Awaitable[Ending]]

@@ -12,6 +12,15 @@ from ..web.sse import Event
 from .contract import Message, Usage
 
 _MAX_CALLS = 1024
+# Every finish reason that is not a failure, under OpenAI's name for it. Servers keep adding ways
+# to say that they gave up, so a reason that is not listed here is an error.
+_FINISH_REASONS = {
+    **dict.fromkeys(["stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete"], "stop"),
+    **dict.fromkeys(["tool_calls", "tool_call", "tool_use", "function_call"], "tool_calls"),
+    **dict.fromkeys(["length", "max_tokens"], "length"),
+    "content_filter": "content_filter",
+}
+_CUT_OFF = ("length", "content_filter")
 
 
 class _Function(TypedDict, total=False):
@@ -133,9 +142,10 @@ class Assembler:
             for call in delta.get("tool_calls") or ():
                 self._add_to_call(call)
             if reason := choice.get("finish_reason"):
-                if reason in ("error", "abort"):
+                if reason.lower() not in _FINISH_REASONS:
                     raise ModelFailed(f"finish reason {reason}")
-                self.finish_reason = reason
+                if self.finish_reason not in _CUT_OFF:  # A closing "stop" does not undo a cut.
+                    self.finish_reason = _FINISH_REASONS[reason.lower()]
 
     def _add_to_call(self, delta: _CallDelta) -> None:
         function = delta.get("function") or {}
@@ -166,7 +176,7 @@ class Assembler:
         reason = self.finish_reason or "stop"
         calls = []
         # If the model was cut off, its last call is incomplete, and so is its plan.
-        for draft in [] if reason in ("length", "content_filter") else self._drafts:
+        for draft in [] if reason in _CUT_OFF else self._drafts:
             if draft.maybe_echo and not draft.arguments:
                 continue
             unique = draft.id and draft.id not in taken_ids

@@ -8,9 +8,9 @@ from ..concurrency.fanout import fan_out
 from ..concurrency.streams import Emit
 from ..web.problems import Problem
 from ..web.sse import Event
-from .contract import Ending, Message, Turn, Usage
+from .contract import Ending, Message, ToolResult, Turn, Usage
 from .deltas import Step, ToolCall
-from .toolbox import ToolResult
+from .journal import current_journal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,17 +22,27 @@ class Loop:
     max_tool_calls: int
 
     async def __call__(self, turn: Turn, emit: Emit[Event]) -> Ending:
-        messages = self._with_prompt(turn.messages)
-        usage = Usage()
-        for steps_left in reversed(range(self.max_steps)):
-            step = await self.ask_model(Turn(messages, turn.options), emit)
-            usage += step.usage
-            if not step.tool_calls:
-                return Ending(step.finish_reason, usage)
-            if steps_left:  # Otherwise no model call would read the results.
+        journal, messages = current_journal(), self._with_prompt(turn.messages)
+        usage, steps_left, calls = Usage(), self.max_steps, list[ToolCall]()
+        try:
+            while True:
+                step, replayed = await journal.step(
+                    self.ask_model, Turn(messages, turn.options), emit
+                )
+                usage += step.usage
+                if not step.tool_calls:
+                    return Ending(step.finish_reason, usage)
+                if not replayed:  # Or lowering the limit would fail the runs that are past it.
+                    steps_left -= 1
+                if not steps_left:  # Before the tools, whose results no model call would read.
+                    detail = f"no answer after {self.max_steps} model calls"
+                    raise Problem(500, "step_limit", detail, {"x-should-retry": "false"})
+                calls += step.tool_calls
                 messages.append(step.as_message())
                 messages += await self._use_tools(step.tool_calls, emit)
-        raise Problem(500, "step_limit", f"no answer after {self.max_steps} model calls")
+        except BaseException:
+            journal.rewind(calls)  # In case a wrapper tries again, or falls back to another loop.
+            raise
 
     def _with_prompt(self, given: list[Message]) -> list[Message]:
         """Many chat templates allow only one system message, so the client's joins ours."""
@@ -45,7 +55,10 @@ class Loop:
         refusal = ToolResult("failed", f"Error: not run, only {len(allowed)} calls fit one step")
 
         async def use(call: ToolCall) -> Message:
-            result = await self.run_tool(call) if call.id in allowed else refusal
+            if call.id in allowed:
+                result = await self.run_tool(call)
+            else:
+                result = await current_journal().decline(call, refusal)
             await emit(Event("tool_result", {"id": call.id, "name": call.name, **vars(result)}))
             return call.answered_by(result.content)
 

@@ -41,10 +41,11 @@ async def models() -> dict[str, Any]:
 @route_rules(cancel_on_disconnect=True)
 async def completions(body: CompletionRequest, request: Request) -> dict[str, Any] | EventStream:
     agent: Agent = request.app.state.agent
+    produce = partial(run_turn, agent, body.turn(), request, None)
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return ChunkStream(partial(run_turn, agent, body.turn(), request), with_usage=with_usage)
-    answer = await gather_turn(agent, body.turn(), request)
+        return ChunkStream(produce, with_usage=with_usage)
+    answer = await gather_turn(produce)
     message = {"role": "assistant", "content": answer.text}
     choice = {"index": 0, "message": message, "finish_reason": answer.finish_reason}
     return {**_envelope("chat.completion"), "choices": [choice], "usage": answer.usage}

@@ -82,10 +82,9 @@ class CompletionRequest(Sampling):
 
 def _plain(message: OpenAIMessage) -> Message:
     role, content = message["role"], message["content"]
-    plain = {
-        "role": "system" if role == "developer" else role,
-        "content": content if isinstance(content, str) else "".join(p["text"] for p in content),
-    }
+    if not isinstance(content, str):
+        content = "\n".join(part["text"] for part in content)
+    plain = {"role": "system" if role == "developer" else role, "content": content}
     if name := message.get("name"):
         plain["name"] = name
     return plain

@@ -16,6 +16,10 @@ class ToolError(Exception):
     """The model sees this one's message. Of other errors it learns only that they happened."""
 
 
+class OutcomeUnknown(ToolError):
+    """The tool cannot tell whether its side effect happened, so the call is not made again."""
+
+
 @dataclass(frozen=True)
 class Context:
     """A tool gets this if it has a parameter of this type. Add your own resources to it."""
@@ -34,13 +38,20 @@ class Tool:
     """Takes the arguments as the model wrote them."""
     timeout: float | None = None
     repeatable: bool = False
+    cancel_on_disconnect: bool = False
+    """Stop it when its client leaves, although it is not repeatable."""
 
 
 class Registry(dict[str, Tool]):
     def __call__(
         self, *, timeout: float | None = None, repeatable: bool = False
     ) -> Callable[[Function], Function]:
-        """Register a tool. A `repeatable` one is tried again after a transient failure."""
+        """Register a tool. `timeout` is for each attempt, and defaults to APP_CALL_TIMEOUT.
+
+        By default a tool is taken to have a side effect. Each call then runs at most once, and
+        runs to its end even if the client leaves. A `repeatable` tool is cancelled with its
+        request, and is run again after a transient failure or a restart.
+        """
 
         def register(fn: Function) -> Function:
             if fn.__name__ in self:

@@ -1,5 +1,6 @@
 """`POST /v1/chat`: the agent's events as they are, or gathered into one reply."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Literal
 
@@ -15,6 +16,8 @@ from ..web.exchange import exchange_of
 from ..web.route_rules import route_rules
 from ..web.sse import OPENAPI_STREAM, Event, EventStream
 from .contract import Agent, Ending, Turn, Usage
+from .paragraphs import Paragraphs
+from .repeats import Repeats
 
 router = APIRouter(tags=["agent"])
 
@@ -66,36 +69,40 @@ class Answer(BaseModel):
 async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
     """With `stream`: `token`, `reasoning`, `tool_call`, `tool_result`, then `done` or `error`."""
     agent: Agent = request.app.state.agent
+    conversation: str | None = None
     # [storage:start]
-    if body.conversation_id is not None:
+    if (conversation := body.conversation_id) is not None:
         owner = exchange_of(request.scope).caller
-        agent = request.app.state.storage.turns.continuing(agent, owner, body.conversation_id)
+        agent = request.app.state.storage.turns.continuing(agent, owner, conversation)
     # [storage:end]
     turn = Turn([dict(message) for message in body.messages])
-    if body.stream:
-        return EventStream(partial(run_turn, agent, turn, request))
-    return await gather_turn(agent, turn, request)
+    produce = partial(run_turn, agent, turn, request, conversation)
+    return EventStream(produce) if body.stream else await gather_turn(produce)
 
 
-async def run_turn(agent: Agent, turn: Turn, request: Request, emit: Emit[Event]) -> Ending:
-    waiting = True
+async def run_turn(
+    agent: Agent, turn: Turn, request: Request, conversation: str | None, emit: Emit[Event]
+) -> Ending:
+    exchange, waiting = exchange_of(request.scope), True
+    repeats: Repeats = request.app.state.repeats
 
     async def time_first_token(event: Event) -> None:
         nonlocal waiting
         if waiting and event.name == "token":
             waiting = False
-            metrics.first_token.observe(anyio.current_time() - exchange_of(request.scope).began)
+            metrics.first_token.observe(anyio.current_time() - exchange.began)
         await emit(event)
 
-    return await agent(turn, time_first_token)
+    async with repeats.attempt(exchange, turn, conversation):
+        return await agent(turn, Paragraphs(time_first_token))
 
 
-async def gather_turn(agent: Agent, turn: Turn, request: Request) -> Answer:
+async def gather_turn(produce: Callable[[Emit[Event]], Awaitable[Ending]]) -> Answer:
     tokens: list[str] = []
 
     async def keep_tokens(event: Event) -> None:
         if event.name == "token":
             tokens.append(event.data["text"])
 
-    ending = await run_turn(agent, turn, request, keep_tokens)
+    ending = await produce(keep_tokens)
     return Answer(text="".join(tokens), finish_reason=ending.finish_reason, usage=ending.usage)

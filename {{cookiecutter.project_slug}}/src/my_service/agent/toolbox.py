@@ -1,25 +1,28 @@
 """Run a tool within its timeout, and turn whatever happens into a result for the model."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from pydantic_core import to_json
 
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
+from ..concurrency.finishing import run_to_end
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..upstream.client import Policy
+from ..upstream.errors import UpstreamError
 from ..upstream.retries import Retrier
 from ..web.problems import report
+from .contract import Outcome, ToolResult
 from .deltas import ToolCall
-from .registry import Context, Tool, ToolError
+from .journal import current_journal
+from .registry import Context, OutcomeUnknown, Tool, ToolError
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class ToolResult:
-    outcome: Literal["done", "failed", "timed_out"]
-    content: str
+_MAY_HAVE_WORKED = ". It may have taken effect all the same. Do not repeat it without checking."
 
 
 @dataclass(frozen=True)
@@ -44,31 +47,43 @@ class Toolbox:
         ]
 
     async def run(self, call: ToolCall) -> ToolResult:
-        """A failure is the model's to read. Only cancellation propagates."""
+        """Return the call's result. A tool's own failure is a result too, for the model to read.
+
+        A tool that is not repeatable runs at most once, and cancelling this waits for it to end.
+        Raises `RepeatRefused` if running it might repeat what an earlier attempt did.
+        """
+        journal, tool = current_journal(), self.tools.get(call.name)
+        if tool is None:
+            missing = self._cut(f"Error: no such tool; there are: {', '.join(self.tools)}")
+            return await journal.decline(call, ToolResult("failed", missing))
+        run = partial(self._result, tool, call.arguments)
+        if tool.repeatable:
+            return await journal.run_repeatable(call, run)
+        await stop_if_late()
+        once = partial(journal.run_once, call, run, timeout=self._timeout_of(tool))
+        return await (once() if tool.cancel_on_disconnect else run_to_end(once))
+
+    def _timeout_of(self, tool: Tool) -> float:
+        return self.policy.timeout if tool.timeout is None else tool.timeout
+
+    async def _result(self, tool: Tool, arguments: str, idempotency_key: str) -> ToolResult:
         try:
             with stray_cancellation_fails():
-                value = await self._run(call)
-            text = value if isinstance(value, str) else to_json(value).decode()
-            return ToolResult("done", self._cut(text))
-        except ToolError as error:
-            return ToolResult("failed", self._cut(f"Error: {error}"))
+                value = await self._run(tool, arguments, idempotency_key)
         except Exception as error:
-            problem = report(error)
-            text = self._cut(f"Error ({problem.code}): {problem.detail}")
-            return ToolResult("timed_out" if isinstance(error, CallTimeout) else "failed", text)
+            outcome, text = _explain(error, tool)
+            return ToolResult(outcome, self._cut(text))
+        return ToolResult("done", self._cut(_as_text(value, tool)))
 
-    async def _run(self, call: ToolCall) -> object:
-        tool = self.tools.get(call.name)
-        if tool is None:
-            raise ToolError(f"no such tool; there are: {', '.join(self.tools)}")
+    async def _run(self, tool: Tool, arguments: str, idempotency_key: str) -> object:
         name, observer = f"tool {tool.name}", self.policy.observer
-        context = replace(self.context, idempotency_key=call.idempotency_key)
+        context = replace(self.context, idempotency_key=idempotency_key)
 
         async def attempt() -> object:
             await stop_if_late()
-            seconds = self.policy.timeout if tool.timeout is None else tool.timeout
+            seconds = self._timeout_of(tool)
             with observer.attempt(name, {}), call_timeout(seconds, name), unwrap_single():
-                return await tool.run(call.arguments, context)
+                return await tool.run(arguments, context)
 
         if not tool.repeatable:
             return await attempt()
@@ -81,3 +96,25 @@ class Toolbox:
             note = f"[truncated: this is the first {self.max_chars} of {len(text)} characters]"
             text = f"{text[: self.max_chars]}\n{note}"
         return text.encode(errors="replace").decode()  # A lone surrogate cannot go into JSON.
+
+
+def _as_text(value: object, tool: Tool) -> str:
+    try:
+        return value if isinstance(value, str) else to_json(value).decode()
+    except ValueError:  # The work is done. Told that it had failed, the model would do it again.
+        kind = type(value).__name__
+        log.warning("the tool %s returned a %s that is not JSON", tool.name, kind)
+        return f"The tool ran and succeeded. Its result, a {kind}, cannot be shown as JSON."
+
+
+def _explain(error: Exception, tool: Tool) -> tuple[Outcome, str]:
+    if isinstance(error, OutcomeUnknown):
+        return "unknown", f"Error: {error}{_MAY_HAVE_WORKED}"
+    if isinstance(error, ToolError):
+        return "failed", f"Error: {error}"
+    problem = report(error)
+    text = f"Error ({problem.code}): {problem.detail}{'' if tool.repeatable else _MAY_HAVE_WORKED}"
+    if isinstance(error, CallTimeout):
+        return "timed_out", text
+    got_no_verdict = isinstance(error, UpstreamError) and error.status is None
+    return "unknown" if got_no_verdict and not tool.repeatable else "failed", text

@@ -37,8 +37,10 @@ def say(call: Call, text: str, pause: float = 0) -> None:
     finish(call)
 
 
-def ask_for(call: Call, tools: Iterable[tuple[str, Mapping[str, object]]]) -> None:
+def ask_for(call: Call, tools: Iterable[tuple[str, Mapping[str, object]]], text: str = "") -> None:
     begin(call)
+    if text:
+        call.write(delta(content=text))
     for index, (name, arguments) in enumerate(tools):
         function = {"name": name, "arguments": json.dumps(arguments)}
         call.write(delta(tool_calls=[{"index": index, "id": f"c{index}", "function": function}]))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from . import sources
+from . import shop, sources
 from .model import PATH, model  # [agent]
 from .server import PracticeUpstream, Script
 
@@ -24,6 +24,7 @@ _ISOLATED = {
 
 def scripts() -> dict[str, Script]:
     paths: dict[str, Script] = {f"/{name}": sources.source for name in sources.NAMES}
+    paths[shop.PATH] = shop.payments
     paths[PATH] = model  # [agent]
     return paths
 
@@ -37,13 +38,13 @@ def settings_for(upstream: PracticeUpstream) -> dict[str, object]:
 
 
 @contextmanager
-def open_practice(given: Mapping[str, object]) -> Iterator[dict[str, object]]:
-    """Yield the settings that point the service at the practice upstream."""
+def open_practice(given: Mapping[str, object]) -> Iterator[tuple[str, dict[str, object]]]:
+    """Yield the practice upstream's URL, and the settings that point the service at it."""
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
     os.environ["no_proxy"] = bypass if bypass == "*" else f"127.0.0.1,{bypass}"
     upstream = PracticeUpstream(scripts())
     with upstream.running():
-        yield {**_IMPATIENT, **given, **_ISOLATED, **settings_for(upstream)}
+        yield upstream.url, {**_IMPATIENT, **given, **_ISOLATED, **settings_for(upstream)}
 
 
 def welcome(url: str, *, needs_key: bool) -> str:
@@ -59,6 +60,8 @@ def welcome(url: str, *, needs_key: bool) -> str:
         f"  curl '{url}/v1/search?q=slow'                # a timeout",
         f"  curl '{url}/v1/search?q=fail'                # one failure cancels the rest",
         f"  curl '{url}/v1/search?q=drip&partial=true'   # keep what worked",
+        f"  curl -m 0.3 -X POST {url}/demo/orders        # leave in the middle of a write...",
+        f"  curl {url}/demo/orders                       # ...which still completes",
         "Ctrl-C drains. A second Ctrl-C skips the wait.",
     ]
     if needs_key:

@@ -7,10 +7,15 @@ from pydantic_core import from_json
 
 from ..agent.contract import Message
 from ..web.problems import Problem
+from . import steps
 from .database import dumps, new_id
 from .tables import conversations, turns
+from .transcript import with_earlier_calls
 
 c = conversations.c
+
+_NO_ANSWER = "(I was interrupted here, before I could answer.)"
+_UNANSWERED_RESULT_CHARS = 2000
 
 
 class Busy(Problem):
@@ -40,18 +45,38 @@ def page(
 def read(connection: sa.Connection, owner: str, identifier: str) -> list[Message]:
     _require(connection, owner, identifier)
     messages = []
-    for asked, replies in connection.execute(_TURNS, {"id": identifier}):
-        if replies is None:
-            messages += [{**message, "unanswered": True} for message in from_json(asked)]
-        else:
-            messages += from_json(asked) + from_json(replies)
+    for row in connection.execute(_TURNS, {"id": identifier}):
+        asked, replies = from_json(row.asked), from_json(row.replies or "[]")
+        if not _is_answered(replies):
+            asked = [{**message, "unanswered": True} for message in asked]
+        messages += asked + replies
     return messages
 
 
-def history(connection: sa.Connection, identifier: str) -> list[Message]:
-    """Answered turns only. A question that the model refuses must not spoil all later ones."""
-    rows = connection.execute(_ANSWERED_TURNS, {"id": identifier})
-    return [message for row in rows for text in row for message in from_json(text)]
+def history(connection: sa.Connection, identifier: str, before: int) -> list[Message]:
+    """The turns before this position that were answered, or in which a tool ran.
+
+    Whatever made the model refuse a turn must not spoil all later ones. So a bare question is
+    left out, and an unanswered turn's tool results, which may have been too long, are shortened.
+    """
+    messages = []
+    for row in connection.execute(_EARLIER_TURNS, {"id": identifier, "before": before}):
+        replies = from_json(row.replies)
+        if not _is_answered(replies):
+            # Some servers refuse a question that directly follows a tool's result.
+            replies = [*map(_shortened, replies), {"role": "assistant", "content": _NO_ANSWER}]
+        messages += from_json(row.asked) + replies
+    return messages
+
+
+def _is_answered(replies: list[Message]) -> bool:
+    return bool(replies) and replies[-1]["role"] == "assistant"
+
+
+def _shortened(message: Message) -> Message:
+    if message["role"] != "tool" or len(message["content"]) <= _UNANSWERED_RESULT_CHARS:
+        return message
+    return {**message, "content": f"{message['content'][:_UNANSWERED_RESULT_CHARS]}\n[truncated]"}
 
 
 def continued(earlier: list[Message], asked: list[Message]) -> list[Message]:
@@ -61,7 +86,7 @@ def continued(earlier: list[Message], asked: list[Message]) -> list[Message]:
     return [*system.values(), *(each for each in messages if each["role"] != "system")]
 
 
-def lock(connection: sa.Connection, identifier: sa.ScalarSelect[str]) -> None:
+def lock(connection: sa.Connection, identifier: str | sa.ScalarSelect[str]) -> None:
     """Take a conversation before its run, as a cascading delete does, or the two deadlock."""
     connection.execute(sa.select(c.id).where(c.id == identifier).with_for_update())
 
@@ -70,6 +95,7 @@ def delete(connection: sa.Connection, owner: str, identifier: str) -> None:
     query = conversations.delete().where(c.id == identifier, c.owner == owner)
     if not connection.execute(query).rowcount:
         raise not_found("conversation")
+    steps.forget_conversation(connection, identifier)
 
 
 def begin_turn(
@@ -81,8 +107,8 @@ def begin_turn(
     holder: str,
     replica: str | None,
     max_bytes: int,
-) -> None:
-    """Store the question, and keep other turns out until `end_turn`."""
+) -> int:
+    """Store the question, and keep other turns out until `end_turn`. Returns its position."""
     text, title = dumps(asked), dumps(asked[-1]["content"][:80])
     values = {"key": identifier, "who": owner, "holder": holder, "replica": replica, "first": title}
     row = connection.execute(_CLAIM, values | {"added": len(text)}).first()
@@ -92,6 +118,21 @@ def begin_turn(
     if row.size > max_bytes:
         raise Problem(413, "body_too_large", f"the conversation would pass {max_bytes} bytes")
     connection.execute(_ASK, {"conversation_id": identifier, "position": row.turns, "asked": text})
+    return int(row.turns)
+
+
+def position_held(connection: sa.Connection, identifier: str, holder: str) -> int | None:
+    """The position of `holder`'s turn, or None if that turn has ended."""
+    query: sa.Select[int] = sa.select(c.turns).where(c.id == identifier, c.holder == holder)
+    return connection.scalar(query)
+
+
+def save_tool_calls(
+    connection: sa.Connection, identifier: str, position: int, replies: list[Message]
+) -> None:
+    """Store what an unanswered turn has done so far. It works after the turn has ended too."""
+    lock(connection, identifier)
+    _store_replies(connection, identifier, position, replies)
 
 
 def end_turn(
@@ -101,12 +142,22 @@ def end_turn(
     replies: list[Message] | None = None,
 ) -> bool:
     """Store the replies, if there are any. Returns false if the turn is no longer `holder`'s."""
-    text = dumps(replies)
-    added = len(text) if replies else 0
-    position = connection.scalar(_RELEASE, {"key": identifier, "who": holder, "added": added})
+    position = connection.scalar(_RELEASE, {"key": identifier, "who": holder})
     if position is not None and replies:
-        connection.execute(_ANSWER, {"key": identifier, "at": position, "replies": text})
+        _store_replies(connection, identifier, position, replies)
     return position is not None
+
+
+def _store_replies(
+    connection: sa.Connection, identifier: str, position: int, replies: list[Message]
+) -> None:
+    turn = {"key": identifier, "at": position}
+    before = connection.scalar(_REPLIES, turn) or ""
+    earlier = from_json(before or "[]")
+    if not _is_answered(earlier):  # Otherwise this write timed out, and arrives late.
+        text = dumps(with_earlier_calls(earlier, replies))
+        connection.execute(_ANSWER, turn | {"replies": text})
+        connection.execute(_GROW, {"key": identifier, "added": len(text) - len(before)})
 
 
 def held_by_requests(connection: sa.Connection) -> list[sa.Row[str, str, str]]:
@@ -125,7 +176,9 @@ _TURNS = (
     .where(turns.c.conversation_id == sa.bindparam("id"))
     .order_by(turns.c.position)
 )
-_ANSWERED_TURNS = _TURNS.where(turns.c.replies.is_not(None))
+_EARLIER_TURNS = _TURNS.where(
+    turns.c.replies.is_not(None), turns.c.position < sa.bindparam("before")
+)
 _CLAIM = (
     conversations.update()
     .where(c.id == _key, c.owner == _who, c.holder.is_(None))
@@ -136,10 +189,11 @@ _CLAIM = (
 _RELEASE = (
     conversations.update()
     .where(c.id == _key, c.holder == _who)
-    .values(holder=None, replica=None, size=c.size + sa.bindparam("added"))
+    .values(holder=None, replica=None)
     .returning(c.turns)
 )
 _ASK = turns.insert()
-_ANSWER = turns.update().where(
-    turns.c.conversation_id == _key, turns.c.position == sa.bindparam("at")
-)
+_GROW = conversations.update().where(c.id == _key).values(size=c.size + sa.bindparam("added"))
+_ONE_TURN = (turns.c.conversation_id == _key) & (turns.c.position == sa.bindparam("at"))
+_REPLIES = sa.select(turns.c.replies).where(_ONE_TURN)
+_ANSWER = turns.update().where(_ONE_TURN)

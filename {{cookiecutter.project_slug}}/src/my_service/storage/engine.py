@@ -76,7 +76,7 @@ async def _in_thread(fn: Callable[[], T]) -> T:
 
 
 def _quieten(record: logging.LogRecord) -> bool:
-    """DBOS logs a traceback for each retry in an outage, and a warning for each cancelled step."""
+    """DBOS logs a traceback for each retry in an outage, and a warning for each stopped run."""
     record.exc_info = None
     record.msg, record.args = record.getMessage().partition("\n")[0], None
     return not record.msg.startswith("Asyncio task cancelled")

@@ -7,8 +7,9 @@ import anyio
 from fastapi import APIRouter, Header, Response
 from pydantic import BaseModel
 
-from ..agent.contract import Usage
+from ..agent.contract import Outcome, Usage
 from ..agent.routes import ChatRequest, Id
+from ..concurrency.drain import ShuttingDown
 from ..concurrency.streams import Emit
 from ..upstream.context import request_id
 from ..web.problems import ProblemBody
@@ -21,6 +22,14 @@ router = APIRouter(prefix="/v1/runs", tags=["runs"])
 _QUICKEST_POLL, _SLOWEST_POLL = 0.05, 0.5
 
 
+class ToolEffect(BaseModel):
+    id: str
+    name: str
+    arguments: str
+    outcome: Outcome
+    content: str
+
+
 class Run(BaseModel):
     id: str
     status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -28,6 +37,8 @@ class Run(BaseModel):
     finish_reason: str | None = None
     usage: Usage | None = None
     error: ProblemBody | None = None
+    effects: list[ToolEffect] = []
+    """Each call of a tool that is not repeatable. Until it ends, its outcome is `unknown`."""
 
 
 @router.post("", status_code=202)
@@ -80,6 +91,8 @@ async def follow_run(
                 if name in ("done", "error"):
                     return event
                 await emit(event)
+            if not rows and identifier in store.runner.parked:
+                raise ShuttingDown  # Waiting here would hold up the handover that it waits for.
             pause = _QUICKEST_POLL if rows else min(pause * 1.5, _SLOWEST_POLL)
             await anyio.sleep(pause)
 

@@ -3,22 +3,27 @@
 import asyncio
 import itertools
 import logging
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import anyio
 
 from ..agent.contract import Agent, Message, Turn
+from ..agent.journal import Effect, Journal
+from ..agent.paragraphs import Paragraphs
+from ..agent.records import Record
 from ..concurrency.deadlines import budget, paused_call_timeouts
 from ..concurrency.drain import Drain, ShuttingDown
 from ..concurrency.streams import Emit, open_stream
+from ..concurrency.unwrap import unwrap_single
 from ..upstream.context import request_id
 from ..web.problems import Problem, report
 from ..web.sse import Event
-from . import runs
+from . import runs, version_1
 from .database import Database, Unavailable, new_id
-from .steps import with_recorded_steps
 from .transcript import Transcript
 
 log = logging.getLogger(__name__)
@@ -26,11 +31,16 @@ log = logging.getLogger(__name__)
 _WRITE_EVERY = 0.05  # Tokens that arrive within this time share a row and a commit.
 _CHECK_EVERY = 0.2
 
+Ending = Problem | dict[str, Any]
+
 
 class Runner:
     def __init__(self, database: Database, agent: Agent, run_budget: float) -> None:
         self.drain = Drain()
         self.executing: list[str] = []
+        self.parked: set[str] = set()
+        """Runs that will get no further on this replica, because it is stopping."""
+        self._effects = 0
         self._database, self._agent, self._budget = database, agent, run_budget
         self._active: dict[str, tuple[str, anyio.CancelScope]] = {}
 
@@ -62,45 +72,80 @@ class Runner:
             for attempt in active.keys() - valid.values():
                 active[attempt][1].cancel()
 
-    async def _attempt(self, identifier: str, attempt: str) -> None:
-        begun = await self._database.insist(runs.begin, identifier, attempt)
-        if begun is None:
+    async def _attempt(self, identifier: str, attempt_id: str) -> None:
+        attempt = await self._database.insist(runs.begin, identifier, attempt_id)
+        if attempt is None:
             return
-        messages, origin, last_event = begun
-        request_id.set(origin)
-        outcome, replies = "revoked", None
-        ending: Problem | dict[str, Any]
+        request_id.set(attempt.request_id)
+        outcome = "revoked"
         with anyio.CancelScope() as scope:
-            self._active[attempt] = identifier, scope
+            self._active[attempt.id] = identifier, scope
             try:
-                ending, replies = await self._answer(identifier, attempt, messages, last_event)
+                ending, replies = await self._answer(attempt)
             except Exception as error:
-                ending = report(error)
+                ending, replies = report(error), None
             finally:
-                del self._active[attempt]
-            outcome = ending.code if isinstance(ending, Problem) else "done"
+                del self._active[attempt.id]
         if not scope.cancelled_caught:
-            await self._database.insist(runs.finish, identifier, attempt, ending, replies)
+            outcome = ending.code if isinstance(ending, Problem) else "done"
+            await self._database.insist(runs.finish, identifier, attempt.id, ending, replies)
         log.info("run", extra={"run_id": identifier, "outcome": outcome})
 
-    async def _answer(
-        self, identifier: str, attempt: str, messages: list[Message], last_event: int
-    ) -> tuple[dict[str, Any], list[Message]]:
-        agent = with_recorded_steps(self._agent)
-        answer: tuple[dict[str, Any], list[Message]] = {}, []
+    async def _answer(self, attempt: runs.Attempt) -> tuple[Ending, list[Message] | None]:
+        answer: tuple[Ending, list[Message] | None] = {}, None
+        insist, last_event = self._database.insist, attempt.last_event
 
         async def produce(emit: Emit[Event]) -> None:
             nonlocal answer
-            transcript = Transcript(emit)
-            with budget(self._budget, "the run"):
-                answer = asdict(await agent(Turn(messages), transcript)), transcript.replies()
+            transcript = Transcript(Paragraphs(emit))
+            try:
+                with budget(self._budget, "the run"), unwrap_single():
+                    journal = await self._journal_for(attempt, transcript)
+                    with journal.active():
+                        ending = await self._agent(Turn(attempt.messages), transcript)
+                answer = asdict(ending), transcript.replies()
+            except Exception as error:
+                answer = report(error), transcript.so_far()
 
         async with open_stream(produce, buffer=4096, while_full=paused_call_timeouts) as events:
             while batch := _merge_text(await events.take_all()):
-                await self._database.insist(runs.append, identifier, attempt, last_event, batch)
+                await insist(runs.append, attempt, last_event, batch)
                 last_event += len(batch)
                 await anyio.sleep(_WRITE_EVERY)
         return answer
+
+    async def _journal_for(self, attempt: runs.Attempt, transcript: Transcript) -> Journal:
+        async def write(key: str, record: Record) -> Record:
+            return await self._database.insist(runs.write_step, attempt, key, record)
+
+        async def save(replies: list[Message], has_run: bool) -> None:
+            await self._database.insist(runs.save_tool_calls, attempt, replies, has_run)
+
+        earlier = attempt.journal
+        if attempt.resumed and not earlier:
+            earlier = await version_1.adopt(self._database, attempt)
+        journal = Journal(attempt.run_id, earlier, write)
+        journal.watchers.append(partial(self._unless_stopping, attempt.run_id))
+        if attempt.turn is not None:
+            journal.watchers.append(partial(transcript.saving, save))
+        return journal
+
+    @asynccontextmanager
+    async def _unless_stopping(self, identifier: str, effect: Effect) -> AsyncIterator[None]:
+        """A tool that started now might be cut. The replica that takes the run over can run it."""
+        if self.drain.draining:
+            self.parked.add(identifier)
+            await anyio.sleep_forever()
+        self._effects += 1
+        try:
+            yield
+        finally:
+            self._effects -= 1
+
+    async def wait_for_effects(self) -> None:
+        """Wait for the tools that have started and are not repeatable. Set `draining` first."""
+        while self._effects:  # noqa: ASYNC110 (only at shutdown)
+            await anyio.sleep(0.01)
 
 
 def _merge_text(events: list[Event]) -> list[Event]:

@@ -8,16 +8,18 @@ import sqlalchemy as sa
 from pydantic_core import from_json
 
 from ..agent.contract import Message
+from ..agent.records import Record
 from ..concurrency.drain import Overloaded
 from ..web.problems import Problem
 from ..web.sse import Event
-from . import conversations
+from . import conversations, steps
 from .database import dumps, new_id, take_turns
 from .tables import run_events, runs
 
 r, e = runs.c, run_events.c
 
-_OPEN = r.status.in_(["queued", "running"])
+_OPEN_STATUSES = ("queued", "running")
+_OPEN = r.status.in_(_OPEN_STATUSES)
 _BACKLOG_LOCK = 0xBAC106
 _PAGE = 500
 
@@ -84,7 +86,8 @@ def describe(connection: sa.Connection, owner: str, identifier: str) -> dict[str
             tokens.clear()
         else:
             ending = from_json(data) if name == "done" else {"error": from_json(data)}
-    return {"id": identifier, "status": run.status, "text": "".join(tokens), **ending}
+    state = {"id": identifier, "status": run.status, "text": "".join(tokens), **ending}
+    return {**state, "effects": steps.effects_of(connection, identifier)}
 
 
 def events_after(
@@ -92,37 +95,90 @@ def events_after(
 ) -> Sequence[sa.Row[int, str, str]]:
     """For a finished run, that always includes its last event."""
     run = _require(connection, owner, identifier)
-    if run.status not in ("queued", "running"):
+    if run.status not in _OPEN_STATUSES:
         number = min(number, run.last_event - 1)
     query = sa.select(e.number, e.name, e.data).where(e.run_id == identifier, e.number > number)
     return connection.execute(query.order_by(e.number).limit(_PAGE)).all()
 
 
-def begin(
-    connection: sa.Connection, identifier: str, attempt: str
-) -> tuple[list[Message], str, int] | None:
-    """Take the run over. Returns its messages, request id and last event; None if it is over."""
-    claim = runs.update().where(r.id == identifier, _OPEN).values(status="running", attempt=attempt)
-    run = connection.execute(claim.returning(runs)).first()
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One execution of a run. Only the latest may add to the run."""
+
+    id: str
+    run_id: str
+    request_id: str
+    messages: list[Message]
+    last_event: int
+    resumed: bool
+    journal: dict[str, Record]
+    turn: tuple[str, int] | None
+    """Its conversation, and its position there."""
+
+
+class Revoked(Problem):
+    def __init__(self) -> None:
+        super().__init__(409, "revoked", "the run has ended, or another attempt has taken it over")
+
+
+def begin(connection: sa.Connection, identifier: str, attempt: str) -> Attempt | None:
+    """Take the run over. Returns None if it has ended."""
+    claim = runs.update().where(r.id == identifier, _OPEN)
+    # Two updates, because the first returns the attempt before this one, and locks the row.
+    run = connection.execute(claim.values(status="running").returning(runs)).first()
     if run is None:
         return None
-    last = run.last_event
+    connection.execute(claim.values(attempt=attempt))
+    last, resumed = run.last_event, run.attempt is not None
     if last:
         last = _insert(connection, identifier, last, [Event("restart", {})])
-    messages = from_json(run.asked)
+    messages, turn = from_json(run.asked), None
     if run.conversation_id is not None:
-        earlier = conversations.history(connection, run.conversation_id)
-        messages = conversations.continued(earlier, messages)
-    return messages, run.request_id, last
+        position = conversations.position_held(connection, run.conversation_id, identifier) or 0
+        turn = run.conversation_id, position
+        messages = conversations.continued(conversations.history(connection, *turn), messages)
+    return Attempt(
+        id=attempt,
+        run_id=identifier,
+        request_id=run.request_id,
+        messages=messages,
+        last_event=last,
+        resumed=resumed,
+        journal=steps.read(connection, identifier) if resumed else {},
+        turn=turn,
+    )
 
 
-def append(
-    connection: sa.Connection, identifier: str, attempt: str, after: int, events: list[Event]
-) -> None:
+def append(connection: sa.Connection, attempt: Attempt, after: int, events: list[Event]) -> None:
     """Does nothing if it has committed before, or if the run is no longer this attempt's."""
-    mine = (r.id == identifier) & _OPEN & (r.attempt == attempt) & (r.last_event == after)
-    if connection.execute(runs.update().where(mine).values(attempt=attempt)).rowcount:
-        _insert(connection, identifier, after, events)
+    if _hold(connection, attempt, r.last_event == after):
+        _insert(connection, attempt.run_id, after, events)
+
+
+def write_step(connection: sa.Connection, attempt: Attempt, key: str, record: Record) -> Record:
+    """An attempt that has lost the run can start nothing. It can still say how a tool ended."""
+    if not (steps.ends_an_effect(record) or _hold(connection, attempt)):
+        raise Revoked
+    return steps.write(connection, steps.Job(attempt.run_id, attempt.run_id), key, record)
+
+
+def save_tool_calls(
+    connection: sa.Connection, attempt: Attempt, replies: list[Message], has_run: bool
+) -> None:
+    """Into the run's conversation. A tool that was running when the run ended still gets there."""
+    if attempt.turn is None:
+        return
+    conversations.lock(connection, attempt.turn[0])
+    if not (has_run or _hold(connection, attempt)):
+        raise Revoked
+    if connection.scalar(sa.select(r.attempt).where(r.id == attempt.run_id)) == attempt.id:
+        conversations.save_tool_calls(connection, *attempt.turn, replies)
+
+
+def _hold(connection: sa.Connection, attempt: Attempt, *also: sa.ColumnElement[bool]) -> bool:
+    """Lock the run, if it is still open and still this attempt's."""
+    mine = runs.update().where(r.id == attempt.run_id, _OPEN, r.attempt == attempt.id, *also)
+    return bool(connection.execute(mine.values(attempt=attempt.id)).rowcount)
 
 
 def finish(
@@ -146,6 +202,7 @@ def finish(
     failed = isinstance(ending, Problem)
     data = ending.body(run.request_id) if isinstance(ending, Problem) else ending
     _insert(connection, identifier, run.last_event, [Event("error" if failed else "done", data)])
+    steps.keep_only_effects(connection, identifier)
     if run.conversation_id is not None:
         conversations.end_turn(connection, run.conversation_id, identifier, replies)
 

@@ -1,54 +1,94 @@
-"""The ordinary agent loop, with each model and tool call recorded as a DBOS step.
+"""Journals in the database: the model steps and tool calls of runs, and of chats with a key."""
 
-After a restart the loop runs again from the top, and a recorded step returns at once. Steps are
-matched by their order, and recorded as JSON so that later code can still read them.
-"""
-
-from dataclasses import asdict, replace
+import time
+from dataclasses import dataclass
 from typing import Any
 
-from dbos import DBOS
+import sqlalchemy as sa
+from pydantic_core import from_json
 
-from ..agent.contract import Agent, Turn, Usage
-from ..agent.deltas import Step, ToolCall
-from ..agent.loop import Loop
-from ..agent.toolbox import ToolResult
-from ..concurrency.streams import Emit
-from ..web.problems import Problem, report
-from ..web.sse import Event
+from ..agent.journal import UNKNOWN, Write
+from ..agent.records import Record
+from ..agent.shelf import KEPT_FOR
+from .database import Database, dumps
+from .tables import steps
+
+s = steps.c
+
+# SQLAlchemy has no portable upsert, but SQLite and PostgreSQL both accept this one.
+_ADD = sa.text("""
+    INSERT INTO agent_steps (job, key, run_id, conversation_id, record, settled, effect, created)
+    VALUES (:job, :key, :run_id, :conversation_id, :record, :settled, :effect, :created)
+    ON CONFLICT (job, key) DO UPDATE
+    SET record = excluded.record, settled = excluded.settled, effect = excluded.effect
+    WHERE excluded.settled AND NOT agent_steps.settled
+""")
+_ONE = (s.job == sa.bindparam("of_job")) & (s.key == sa.bindparam("at_key"))
+_SETTLE = steps.update().where(_ONE, ~s.settled).values(settled=True, effect=True)
+_READ = sa.select(s.record).where(_ONE)
 
 
-def with_recorded_steps(agent: Agent) -> Agent:
-    if not isinstance(agent, Loop):  # Another loop has no steps to record, so it starts over.
-        return agent
+@dataclass(frozen=True)
+class Job:
+    id: str
+    run_id: str | None = None
+    conversation_id: str | None = None
 
-    async def ask_model(turn: Turn, emit: Emit[Event]) -> Step:
-        replayed = True
 
-        async def ask() -> dict[str, Any]:
-            nonlocal replayed
-            replayed = False
-            try:
-                return asdict(await agent.ask_model(turn, emit))
-            except Exception as error:  # DBOS would store it, and replay it as another type.
-                problem = report(error)
-                return {"problem": [problem.status, problem.code, problem.detail]}
+def read(connection: sa.Connection, job: str) -> dict[str, Record]:
+    rows = connection.execute(sa.select(s.key, s.record).where(s.job == job))
+    return {key: from_json(record) for key, record in rows}
 
-        record = await DBOS.run_step_async({"name": "model"}, ask)
-        if "problem" in record:
-            raise Problem(*record["problem"])
-        if replayed and record["text"]:
-            await emit(Event("token", {"text": record["text"]}))
-        # Each call's idempotency key is in the record too, so it is the same after a restart.
-        calls = [ToolCall(**call) for call in record["tool_calls"]]
-        return Step(record["text"], calls, record["finish_reason"], Usage(**record["usage"]))
 
-    async def run_tool(call: ToolCall) -> ToolResult:
-        step = DBOS.reserve_step()  # Tools start in the model's order, and this needs no await.
+def ends_an_effect(record: Record) -> bool:
+    return "claim" in record and record["result"] is not None
 
-        async def run() -> dict[str, Any]:
-            return asdict(await agent.run_tool(call))
 
-        return ToolResult(**await step.run_async({"name": "tool"}, run))
+def write(connection: sa.Connection, job: Job, key: str, record: Record) -> Record:
+    """See `Write` in the agent's journal. It is safe to repeat."""
+    text, where = dumps(record), {"of_job": job.id, "at_key": key}
+    if ends_an_effect(record):  # Never an insert: its run may have been deleted while it ran.
+        changed = connection.execute(_SETTLE, where | {"record": text}).rowcount
+    else:
+        row = {"job": job.id, "run_id": job.run_id, "conversation_id": job.conversation_id}
+        state = {"settled": record["result"] is not None, "effect": "claim" in record}
+        values = {**row, **state, "key": key, "record": text, "created": time.time_ns() // 1000}
+        changed = connection.execute(_ADD, values).rowcount
+    stored = None if changed else connection.scalar(_READ, where)
+    return record if stored is None else dict(from_json(stored))
 
-    return replace(agent, ask_model=ask_model, run_tool=run_tool)
+
+def effects_of(connection: sa.Connection, run_id: str) -> list[dict[str, Any]]:
+    query = sa.select(s.record).where(s.job == run_id, s.effect).order_by(s.created)
+    return [
+        {name: record[name] for name in ("id", "name", "arguments")}
+        | (record["result"] or vars(UNKNOWN))
+        for record in map(from_json, connection.scalars(query))
+    ]
+
+
+def keep_only_effects(connection: sa.Connection, run_id: str) -> None:
+    connection.execute(steps.delete().where(s.job == run_id, ~s.effect))
+
+
+def forget_conversation(connection: sa.Connection, identifier: str) -> None:
+    connection.execute(steps.delete().where(s.conversation_id == identifier))
+
+
+def forget_old_chats(connection: sa.Connection) -> None:
+    oldest = int((time.time() - KEPT_FOR) * 1e6)
+    connection.execute(steps.delete().where(s.run_id.is_(None), s.created < oldest))
+
+
+@dataclass(frozen=True)
+class DatabaseShelf:
+    database: Database
+    shared: bool = True
+
+    async def open(self, job: str, conversation: str | None) -> tuple[dict[str, Record], Write]:
+        async def write_step(key: str, record: Record) -> Record:
+            # In an outage a chat fails quickly, unless it holds a result that would be lost.
+            run = self.database.insist if ends_an_effect(record) else self.database.run
+            return await run(write, Job(job, None, conversation), key, record)
+
+        return await self.database.run(read, job), write_step

@@ -9,8 +9,10 @@ import anyio
 import sqlalchemy as sa
 
 from ..agent.contract import Agent, Ending, Message, Turn
+from ..agent.journal import current_journal
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.streams import Emit
+from ..web.problems import Problem
 from ..web.sse import Event
 from . import conversations
 from .database import Database, Unavailable, new_id
@@ -36,25 +38,38 @@ class StoredTurns:
         holder, transcript, run = new_id(), Transcript(emit), self.database.run
         self._in_progress.add(holder)
         try:
-            messages = await self._begin(owner, identifier, holder, turn.messages)
+            position, messages = await self._begin(owner, identifier, holder, turn.messages)
+            save = partial(self._save, identifier, holder, position)
+            current_journal().watchers.append(partial(transcript.saving, save))
+            end = partial(run, conversations.end_turn, identifier, holder)
             try:
                 ending = await agent(Turn(messages, turn.options), transcript)
+                stored = await end(transcript.replies())
             except BaseException:
                 with bounded_cleanup(0.5, "a turn"), suppress(Unavailable):
-                    await run(conversations.end_turn, identifier, holder)
+                    await end(transcript.so_far())
                 raise
-            replies = transcript.replies()
-            if not await run(conversations.end_turn, identifier, holder, replies):
-                raise conversations.not_found("conversation, or the turn lost its place in it")
+            if not stored:
+                raise _lost_its_place()
             return ending
         finally:
             self._in_progress.remove(holder)
 
+    async def _save(
+        self, identifier: str, holder: str, position: int, replies: list[Message], has_run: bool
+    ) -> None:
+        def save(connection: sa.Connection) -> None:
+            if not has_run and conversations.position_held(connection, identifier, holder) is None:
+                raise _lost_its_place()
+            conversations.save_tool_calls(connection, identifier, position, replies)
+
+        await (self.database.insist if has_run else self.database.run)(save)
+
     async def _begin(
         self, owner: str, identifier: str, holder: str, asked: list[Message]
-    ) -> list[Message]:
-        def begin(connection: sa.Connection) -> list[Message]:
-            conversations.begin_turn(
+    ) -> tuple[int, list[Message]]:
+        def begin(connection: sa.Connection) -> tuple[int, list[Message]]:
+            position = conversations.begin_turn(
                 connection,
                 owner=owner,
                 identifier=identifier,
@@ -63,7 +78,8 @@ class StoredTurns:
                 replica=self.replica,
                 max_bytes=self.max_bytes,
             )
-            return conversations.continued(conversations.history(connection, identifier), asked)
+            earlier = conversations.history(connection, identifier, position)
+            return position, conversations.continued(earlier, asked)
 
         for pause in _PATIENCE:
             with suppress(conversations.Busy):
@@ -80,3 +96,7 @@ class StoredTurns:
                 replica == self.replica or replica not in alive
             ):
                 await self.database.run(conversations.end_turn, identifier, holder)
+
+
+def _lost_its_place() -> Problem:
+    return conversations.not_found("conversation, or the turn lost its place in it")

@@ -65,6 +65,21 @@ run_events = sa.Table(
     sa.Column("data", sa.Text, nullable=False),
 )
 
+# The journal of a run, or of a chat with an Idempotency-Key.
+steps = sa.Table(
+    "agent_steps",
+    metadata,
+    sa.Column("job", sa.String(32), primary_key=True),
+    sa.Column("key", sa.String(64), primary_key=True),
+    sa.Column("run_id", sa.ForeignKey("runs.id", ondelete="CASCADE")),
+    sa.Column("conversation_id", sa.String(32), index=True),  # A chat's, to delete it by.
+    sa.Column("record", sa.Text, nullable=False),
+    sa.Column("settled", sa.Boolean, nullable=False),  # It has its result.
+    sa.Column("effect", sa.Boolean, nullable=False),  # A call of a tool that is not repeatable.
+    sa.Column("created", sa.BigInteger, nullable=False),  # Microseconds since 1970.
+    sa.Index("ix_agent_steps_run_id_created", "run_id", "created"),
+)
+
 replicas = sa.Table(
     "replicas",
     metadata,

@@ -1,9 +1,35 @@
 """Turn an agent's events back into the messages that its next model call needs."""
 
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import anyio
+
 from ..agent.contract import Message, Usage
 from ..agent.deltas import Step, ToolCall
+from ..agent.journal import Effect
 from ..concurrency.streams import Emit
 from ..web.sse import Event
+
+_INTERRUPTED = "Error: stopped, because the turn was interrupted"
+
+
+@dataclass
+class _Step:
+    text: list[str] = field(default_factory=list)
+    calls: dict[str, ToolCall] = field(default_factory=dict)
+    results: dict[str, str] = field(default_factory=dict)
+    effects: dict[str, Effect] = field(default_factory=dict)
+
+    def result_of(self, identifier: str) -> str:
+        effect = self.effects.get(identifier)
+        return self.results.get(identifier, effect.result.content if effect else _INTERRUPTED)
+
+    def messages(self) -> list[Message]:
+        calls = list(self.calls.values())
+        asked = Step("".join(self.text), calls, "", Usage()).as_message()
+        return [asked, *(call.answered_by(self.result_of(call.id)) for call in calls)]
 
 
 class Transcript:
@@ -11,26 +37,67 @@ class Transcript:
 
     def __init__(self, emit: Emit[Event]) -> None:
         self._emit = emit
-        self._messages: list[Message] = []
-        self._text: list[str] = []
-        self._calls: list[ToolCall] = []
-        self._results: dict[str, str] = {}
+        self._steps = [_Step()]
+        self._saving = anyio.Lock()
 
     async def __call__(self, event: Event) -> None:
         if event.name == "token":
-            self._text.append(event.data["text"])
+            self._open_step().text.append(event.data["text"])
         elif event.name == "tool_call":
-            self._calls.append(ToolCall(**event.data))
+            self._open_step().calls[event.data["id"]] = ToolCall(**event.data)
         elif event.name == "tool_result":
-            self._results[event.data["id"]] = event.data["content"]
-            if len(self._results) == len(self._calls):
-                self._end_step()
+            asking = (step for step in reversed(self._steps) if event.data["id"] in step.calls)
+            if step := next(asking, None):
+                step.results[event.data["id"]] = event.data["content"]
         await self._emit(event)
 
     def replies(self) -> list[Message]:
-        return [*self._messages, {"role": "assistant", "content": "".join(self._text)}]
+        """For a turn that has ended with an answer."""
+        answer = "".join(self._open_step().text)
+        return [*self.so_far(), {"role": "assistant", "content": answer}]
 
-    def _end_step(self) -> None:
-        self._messages.append(Step("".join(self._text), self._calls, "", Usage()).as_message())
-        self._messages += [call.answered_by(self._results[call.id]) for call in self._calls]
-        self._text, self._calls, self._results = [], [], {}
+    def so_far(self) -> list[Message]:
+        """The steps in which a tool ran. Every call in them has a result, as models require."""
+        started = (step for step in self._steps if step.results or step.effects)
+        return [message for step in started for message in step.messages()]
+
+    @asynccontextmanager
+    async def saving(
+        self, save: Callable[[list[Message], bool], Awaitable[object]], effect: Effect
+    ) -> AsyncIterator[None]:
+        """A journal's watcher: `save(replies, has_run)` before the effect starts, and after it.
+
+        The end of the turn would be too late, because a crash or a cancellation may come first.
+        """
+        step = self._open_step()
+        step.calls.setdefault(effect.call.id, effect.call)  # Another loop may not emit its calls.
+        step.effects[effect.call.id] = effect
+        async with self._saving:
+            await save(self.so_far(), False)
+        yield
+        step.results[effect.call.id] = effect.result.content
+        async with self._saving:
+            await save(self.so_far(), True)
+
+    def _open_step(self) -> _Step:
+        step = self._steps[-1]
+        if step.calls and step.calls.keys() <= step.results.keys():
+            self._steps.append(_Step())
+        return self._steps[-1]
+
+
+def with_earlier_calls(earlier: list[Message], replies: list[Message]) -> list[Message]:
+    """A restarted run may take another path. What it had done before must stay on record."""
+
+    def calls_in(message: Message) -> set[tuple[str, str]]:
+        functions = (call["function"] for call in message.get("tool_calls", ()))
+        return {(function["name"], function["arguments"]) for function in functions}
+
+    made_again = {call for message in replies for call in calls_in(message)}
+    kept, keeping = [], False
+    for message in earlier:
+        if message["role"] == "assistant":  # The results that follow it go where it goes.
+            keeping = not calls_in(message) <= made_again
+        if keeping:
+            kept.append(message)
+    return kept + replies

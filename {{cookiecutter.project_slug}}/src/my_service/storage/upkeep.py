@@ -4,12 +4,13 @@ DBOS recovers a replica's runs when told to. Deciding that a replica is gone is 
 """
 
 import logging
+import math
 
 import anyio
 import sqlalchemy as sa
 
 from ..web.problems import Problem
-from . import conversations, runs
+from . import conversations, runs, steps
 from .database import Database, Unavailable, reason_for
 from .engine import Engine
 from .runner import Runner
@@ -37,6 +38,7 @@ class Upkeep:
     ) -> None:
         self._database, self._engine, self._turns, self._timeout = database, engine, turns, timeout
         self._runner = runner
+        self._next_expiry = -math.inf
         self._idle_rounds: dict[str, int] = {}
         # Each replica's count, and since when by our own clock: machines' clocks disagree.
         self._seen: dict[str, tuple[int, float]] = {}
@@ -63,6 +65,9 @@ class Upkeep:
         await self._turns.release_abandoned(held, alive)
         await self._resume_dropped(pending)
         await self._forget_closed()
+        if anyio.current_time() > self._next_expiry:
+            self._next_expiry = anyio.current_time() + 60
+            await self._database.run(steps.forget_old_chats)
 
     async def _resume_dropped(self, pending: dict[str, str]) -> None:
         """Ours, with no task for several rounds: it is not just starting or finishing."""
@@ -73,7 +78,7 @@ class Upkeep:
             await self._engine.resume(run)
 
     async def _forget_closed(self) -> None:
-        """Recorded steps hold users' text, and a cancelled run must not keep its place in line."""
+        """An ended workflow is of no more use, and a cancelled run must lose its place in line."""
         ended, queued = await self._engine.ended(), await self._engine.newest_queued()
         if not ended | queued:
             return

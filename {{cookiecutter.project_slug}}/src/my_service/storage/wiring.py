@@ -28,6 +28,7 @@ _ENGINE_TIMEOUT = 30
 class Storage:
     database: Database
     engine: Engine
+    runner: Runner
     turns: StoredTurns
     settings: Settings
 
@@ -52,7 +53,7 @@ async def open_storage(settings: Settings, agent: Agent, stop: Stop) -> AsyncIte
                 keeper = upkeep.Upkeep(database, engine, runner, turns, settings.replica_timeout)
                 group.start_soon(stop.supervise, "upkeep", keeper.run)
                 group.start_soon(stop.supervise, "run watch", runner.stop_revoked)
-                yield Storage(database, engine, turns, settings)
+                yield Storage(database, engine, runner, turns, settings)
                 group.cancel_scope.cancel()
     finally:
         # Without its row, the other replicas take over this one's runs at once.

@@ -38,7 +38,9 @@ def request_ended(exchange: Exchange) -> dict[str, Any]:
     }
     if exchange.departure.happened:
         fields["client_left"] = True
-    if exchange.problem is not None and exchange.problem.status >= 500:
+    if exchange.problem is not None and (
+        exchange.problem.status >= 500 or exchange.problem.status == 424
+    ):
         fields["detail"] = exchange.problem.detail
     log.info("request", **fields)
     return fields

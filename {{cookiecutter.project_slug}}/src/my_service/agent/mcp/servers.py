@@ -11,20 +11,22 @@ import zlib
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import anyio
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, types
+from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from ...concurrency.deadlines import call_timeout
 from ...concurrency.signals import Stop
 from ...concurrency.unwrap import leaves, unwrap_single
-from ..registry import Context, Tool, ToolError
+from ..registry import Context, OutcomeUnknown, Tool, ToolError
 from .config import ServerConfig, read_config
+from .stderr import open_stderr
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +100,9 @@ class Connection:
         server = StdioServerParameters(
             command=command[0], args=command[1:], env=config.env, cwd=config.cwd
         )
-        return Client(server, cache=None)
+        given = [*config.env.values(), *config.args]
+        stderr = stack.enter_context(await anyio.to_thread.run_sync(open_stderr, self._name, given))
+        return Client(stdio_client(server, errlog=stderr), cache=None)
 
     async def _refresh(self, client: Client) -> None:
         page = await client.list_tools()
@@ -106,6 +110,11 @@ class Connection:
         while page.next_cursor:
             page = await client.list_tools(cursor=page.next_cursor)
             listed += page.tools
+        names = {each.name: [each.name, f"{self._name}__{each.name}"] for each in listed}
+        if not self.tried.is_set():
+            for pattern in self._config.unused_patterns([*chain(*names.values())]):
+                log.warning("MCP server %s has no tool that matches %s", self._name, pattern)
+        listed = [each for each in listed if self._config.allows(names[each.name])]
         for name in self._offered:
             del self._tools[name]
         self._offered = {tool.name: tool for tool in map(self._adapt, listed)}
@@ -122,6 +131,7 @@ class Connection:
             parameters=remote.input_schema,
             run=partial(self._call, remote.name),
             timeout=self._timeout,
+            cancel_on_disconnect=True,  # Through the protocol, so the server decides what stops.
         )
 
     async def _call(self, name: str, arguments: str, context: Context) -> str:
@@ -138,10 +148,14 @@ class Connection:
         except MCPError as error:
             self._doubt.set()  # Check on the server now: it may have died.
             # A refusal of the call is the model's to read. A transport's words may hold the URL.
-            words = error.message if error.code in _REFUSALS else f"code {error.code}"
-            raise ToolError(f"the MCP server {self._name} failed: {words}") from None
-        except ValidationError:  # Its text quotes the result.
-            raise ToolError(f"the MCP server {self._name} sent a malformed result") from None
+            if error.code in _REFUSALS:
+                raise ToolError(f"the MCP server {self._name} failed: {error.message}") from None
+            raise OutcomeUnknown(f"the MCP server {self._name} failed: code {error.code}") from None
+        except Exception as error:
+            # Only the type: the SDK's text quotes a result that is malformed or breaks its schema.
+            what = f"the MCP server {self._name} sent no usable result ({type(error).__name__})"
+            log.warning("%s", what)
+            raise OutcomeUnknown(what) from None
         except anyio.get_cancelled_exc_class():
             self._doubt.set()  # It may have hung.
             raise

@@ -57,7 +57,7 @@ async function ask(content) {
     timeline.end("done");
   } catch (error) {
     const outcome = running.signal.aborted ? "stopped" : error.code || "connection_lost";
-    if (outcome === "stopped") show("note", "Stopped. The service cancelled its calls.");
+    if (outcome === "stopped") show("note", "Stopped. A tool with a side effect finishes if it had started.");
     else show("error", `${outcome}: ${error.message}`);
     timeline.end(outcome);
     if (outcome === "unauthorized") $("prompt").value ||= content;

@@ -32,7 +32,7 @@ def upgrade(engine: sa.Engine) -> None:
                     connection.exec_driver_sql(f"SET LOCAL {limit} = 0")
             take_turns(connection, _LOCK)
             doing = "a migration failed, and nothing was changed"
-            command.upgrade(config_for(connection), "head")
+            command.upgrade(config_for(connection), "heads")
             connection.commit()
     except (sa.exc.DBAPIError, OSError) as error:
         raise SettingsError(f"APP_DATABASE_URL: {doing}: {reason_for(error)}") from None

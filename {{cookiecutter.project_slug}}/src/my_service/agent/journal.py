@@ -1,0 +1,236 @@
+"""What a job has done so far, so that another attempt at it does nothing twice.
+
+A job is a run, or a chat request together with its retries. Each attempt starts from the top, and
+is given the recorded result of whatever an earlier one did. A tool that is not repeatable is
+claimed in the journal before it starts. A claim with no result means that nobody knows how the
+tool ended, and it is not started again.
+
+The journal travels in a context variable, so it reaches the loop through any wrapper.
+"""
+
+import itertools
+import logging
+import os
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import anyio
+
+from ..concurrency.streams import Emit
+from ..web.problems import Problem
+from ..web.sse import Event
+from . import records
+from .contract import ToolResult, Turn
+from .deltas import Step, ToolCall
+from .records import Record
+
+log = logging.getLogger(__name__)
+
+UNKNOWN = ToolResult(
+    "unknown",
+    "Error: this call was interrupted, and its outcome is unknown. It may have taken effect. "
+    "Do not make it again: check, or tell the user.",
+)
+NOT_STARTED = ToolResult("failed", "Error: not run, because the turn was interrupted")
+_POLL = 0.1
+
+
+@dataclass
+class Effect:
+    """One call of a tool that is not repeatable."""
+
+    call: ToolCall
+    result: ToolResult = UNKNOWN
+
+
+Write = Callable[[str, Record], Awaitable[Record]]
+"""Stores a record, unless its key has one already, and returns whichever is stored. The only
+record that it replaces is one with no result, by one that has a result."""
+Watcher = Callable[[Effect], AbstractAsyncContextManager[object]]
+"""Entered around each new effect. If entering it raises, the tool does not start."""
+Run = Callable[[str], Awaitable[ToolResult]]
+"""Runs a tool, with this idempotency key."""
+
+
+class RepeatRefused(Problem):
+    def __init__(self, tool: str, because: str) -> None:
+        detail = f"{tool} was not run, because {because}"
+        super().__init__(424, "repeat_refused", detail, {"x-should-retry": "false"})
+
+
+_current: ContextVar["Journal | None"] = ContextVar("journal", default=None)
+# The key of the enclosing tool call. A tool may run an agent, whose calls are then its own.
+_within: ContextVar[str] = ContextVar("within", default="")
+
+
+def current_journal() -> "Journal":
+    return _current.get() or Journal()
+
+
+class Journal:
+    """One attempt's view of a job. With no `write`, it remembers only this attempt's effects.
+
+    With `overlapping`, an earlier attempt may still be running, so its open claims are waited for.
+    """
+
+    def __init__(
+        self,
+        job: str = "",
+        earlier: Mapping[str, Record] | None = None,
+        write: Write | None = None,
+        *,
+        overlapping: bool = False,
+    ) -> None:
+        self.effects: list[Effect] = []
+        """Those that have started, in this attempt or in one that it has replayed."""
+        self.watchers: list[Watcher] = []
+        self._job, self._write, self._overlapping = job or os.urandom(16).hex(), write, overlapping
+        self._records = dict(earlier or {})
+        self._times_asked: Counter[str] = Counter()
+        self._keys: dict[ToolCall, str] = {}
+        self._replayed_calls: set[ToolCall] = set()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    async def step(
+        self, ask: Callable[[Turn, Emit[Event]], Awaitable[Step]], turn: Turn, emit: Emit[Event]
+    ) -> tuple[Step, bool]:
+        """Return the model's next step, and whether it comes from an earlier attempt."""
+        if self._write is None:
+            return await ask(turn, emit), False
+        question = records.question_key(turn.messages, _within.get())
+        key = question + records.prompt_key(turn.messages)
+        self._times_asked[key] += 1
+        first_time = self._times_asked[key] == 1
+        key += str(self._times_asked[key])
+        if record := self._records.get(key) or (first_time and self._plan_for(question)):
+            step = records.step_from(record["result"])
+            self._replayed_calls.update(step.tool_calls)
+            if step.text:
+                await emit(Event("token", {"text": step.text}))
+            return step, True
+        step = await ask(turn, emit)
+        record = records.step_record(step)
+        if await self._write(key, record) != record:
+            detail = "another attempt at this request is in progress"
+            raise Problem(409, "conflict", detail, {"retry-after": "1"})
+        return step, False
+
+    def _plan_for(self, question: str) -> Record | None:
+        """A step from under another system prompt. Its tools may have run, so it still stands."""
+        same = (each for key, each in self._records.items() if key.startswith(question))
+        return next((each for each in same if each["result"]["tool_calls"]), None)
+
+    async def run_repeatable(self, call: ToolCall, run: Run) -> ToolResult:
+        if self._write is None:
+            return await run(call.idempotency_key)
+        key, record = self._look_up(call)
+        if record["result"] is not None:
+            return ToolResult(**record["result"])
+        return await self._settle(key, record, await _run_within(key, run, record))
+
+    async def decline(self, call: ToolCall, reason: ToolResult) -> ToolResult:
+        """For a call that is not to run. An earlier attempt, under other settings, may have."""
+        key, record = self._look_up(call)
+        return await self._settle(key, record, UNKNOWN if key in self._records else reason)
+
+    async def run_once(self, call: ToolCall, run: Run, *, timeout: float) -> ToolResult:
+        """Run the tool, unless any attempt has started this call. May raise `RepeatRefused`."""
+        key, record = self._look_up(call)
+        effect = Effect(call)
+        if key not in self._records:
+            self._refuse_a_changed_plan(call)
+            async with AsyncExitStack() as watching:
+                if await self._claim(key, record, effect, watching):
+                    return await self._perform(key, effect, run)
+        self.effects.append(effect)
+        with anyio.move_on_after(timeout):
+            while self._overlapping and self._records[key]["result"] is None:
+                await anyio.sleep(_POLL)
+                await self._store(key, record)  # It changes nothing, and returns what is there.
+        effect.result = await self._settle(key, {"claim": "", **self._records[key]}, UNKNOWN)
+        return effect.result
+
+    def rewind(self, calls: Iterable[ToolCall]) -> None:
+        """The loop that made these calls has failed. If it is tried again, it replays them."""
+        for call in calls:
+            self._keys.pop(call, None)
+
+    async def _claim(
+        self, key: str, record: Record, effect: Effect, watching: AsyncExitStack
+    ) -> bool:
+        claim = os.urandom(8).hex()
+        try:
+            for watcher in self.watchers:
+                await watching.enter_async_context(watcher(effect))
+            stored = await self._store(key, {**record, "claim": claim})
+        except BaseException:
+            effect.result = NOT_STARTED
+            raise
+        return stored.get("claim") == claim
+
+    async def _perform(self, key: str, effect: Effect, run: Run) -> ToolResult:
+        record = self._records[key]
+        self.effects.append(effect)
+        try:
+            effect.result = await _run_within(key, run, record)
+        finally:
+            facts = {"tool": effect.call.name, "outcome": effect.result.outcome}
+            log.info("tool", extra=facts | {"idempotency_key": record["idempotency_key"]})
+        return await self._settle(key, record, effect.result)
+
+    def _refuse_a_changed_plan(self, call: ToolCall) -> None:
+        """A model that is asked again may word the same refund differently."""
+        if call in self._replayed_calls:
+            return
+        for key in self._records.keys() - self._keys.values():
+            record = self._records[key]
+            if (record.get("name"), record.get("within")) == (call.name, _within.get()):
+                raise RepeatRefused(call.name, "an earlier attempt ran it with other arguments")
+
+    def _look_up(self, call: ToolCall) -> tuple[str, Record]:
+        if call not in self._keys:
+            self._keys[call] = self._next_key(call)
+        key = self._keys[call]
+        return key, self._records.get(key) or records.call_record(call, key, _within.get())
+
+    def _next_key(self, call: ToolCall) -> str:
+        taken, previous = set(self._keys.values()), ""
+        for occurrence in itertools.count():
+            key = records.call_key(self._job, call, occurrence, _within.get())
+            if key not in taken:
+                break
+            previous = key
+        # Models try again whatever they are told. If the last try may have worked, this is it.
+        return previous if key not in self._records and self._is_in_doubt(previous) else key
+
+    def _is_in_doubt(self, key: str) -> bool:
+        record = self._records.get(key, {})
+        result = record.get("result") or {}
+        return "claim" in record and result.get("outcome") in ("unknown", "timed_out")
+
+    async def _settle(self, key: str, record: Record, result: ToolResult) -> ToolResult:
+        if record["result"] is None:
+            record = await self._store(key, records.with_result(record, result))
+        return ToolResult(**record["result"])
+
+    async def _store(self, key: str, record: Record) -> Record:
+        self._records[key] = record if self._write is None else await self._write(key, record)
+        return self._records[key]
+
+
+async def _run_within(key: str, run: Run, record: Record) -> ToolResult:
+    token = _within.set(key)
+    try:
+        return await run(record["idempotency_key"])
+    finally:
+        _within.reset(token)

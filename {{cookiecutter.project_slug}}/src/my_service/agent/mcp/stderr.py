@@ -1,0 +1,31 @@
+"""Log what a stdio server writes to its stderr, without the secrets that it was given.
+
+Left on the service's own stderr, its text could leak a token or pass for one of our log lines.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Collection
+from typing import TextIO
+
+from ...upstream.errors import scrub, secrets_in
+
+log = logging.getLogger(__name__)
+
+_LONGEST_LINE = 65536
+
+
+def open_stderr(server: str, given: Collection[str]) -> TextIO:
+    """Return the file for the server to write to. Close it once the server has ended. It blocks."""
+    read_end, write_end = os.pipe()
+    secrets, sent = secrets_in(given), "\n".join(given).encode(errors="replace")
+
+    def relay() -> None:
+        with open(read_end, encoding="utf-8", errors="replace") as pipe:
+            while line := pipe.readline(_LONGEST_LINE):
+                if text := scrub(line.rstrip(), secrets=secrets, sent=sent):
+                    log.info("MCP server output", extra={"server": server, "text": text})
+
+    threading.Thread(target=relay, name=f"stderr of {server}", daemon=True).start()
+    return open(write_end, "w", encoding="utf-8")

@@ -1,0 +1,96 @@
+"""Keep a client's retries from running a tool again.
+
+Three things tell a client, or us, that a request must not simply be done twice:
+
+- A failure after a tool has started is a 424, a status that no client retries by itself.
+- A request with an `Idempotency-Key` has a journal, and a repeat of it goes on from there.
+- The SDKs of OpenAI and Anthropic also retry when they get no reply at all, and number their
+  attempts in a header. Such a retry runs a tool that is not repeatable only if this process knows
+  that the attempt before it started none. That attempt may have gone to another replica.
+"""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import cache, partial
+
+import anyio
+
+from ..web.exchange import Exchange
+from ..web.problems import Problem
+from .contract import Turn
+from .journal import Effect, Journal, RepeatRefused
+from .records import digest
+from .shelf import Shelf
+
+_RETRIED_STATUSES = (408, 409, 429)  # And every 5xx.
+_RETRY_ARRIVES_WITHIN = 15  # The SDKs wait 8 s at most.
+
+
+class Repeats:
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        # Requests whose last attempt failed here before any effect, and until when that counts.
+        self._harmless: dict[str, list[float]] = {}
+
+    @asynccontextmanager
+    async def attempt(
+        self, exchange: Exchange, turn: Turn, conversation: str | None
+    ) -> AsyncIterator[None]:
+        """Run the block with the right journal for this request."""
+        key = exchange.headers.get(b"idempotency-key", b"").decode("latin-1")
+        number = exchange.headers.get(b"x-stainless-retry-count")
+        # Most requests never need it, and it costs a pass over the whole conversation.
+        job = cache(partial(digest, exchange.caller, key, conversation, turn.messages))
+        earlier, write = await self._shelf.open(job(), conversation) if key else ({}, None)
+        trusted = (
+            number in (None, b"0")
+            or bool(key and (self._shelf.shared or earlier))
+            or self._was_harmless(job())
+        )
+        journal = Journal(key and job(), earlier, write if trusted else None, overlapping=bool(key))
+        journal.watchers.append(partial(self._before_effect, job, trusted))
+        exchange.amend_problem = partial(_after_effects, journal)
+        try:
+            with journal.active():
+                yield
+        except BaseException:
+            if trusted and number is not None and not journal.effects:
+                self._note_harmless(job())
+            raise
+
+    @asynccontextmanager
+    async def _before_effect(
+        self, job: Callable[[], str], trusted: bool, effect: Effect
+    ) -> AsyncIterator[None]:
+        if not trusted:
+            because = "this is a retry, and an earlier attempt may have run it"
+            raise RepeatRefused(effect.call.name, because)
+        if self._harmless:  # An identical request's failure must not vouch for this one's retry.
+            self._harmless.pop(job(), None)
+        yield
+
+    def _note_harmless(self, job: str) -> None:
+        now = anyio.current_time()
+        self._harmless[job] = [*self._unexpired(job), now + _RETRY_ARRIVES_WITHIN]
+        while self._harmless[oldest := next(iter(self._harmless))][-1] < now:
+            del self._harmless[oldest]
+
+    def _was_harmless(self, job: str) -> bool:
+        """Each harmless failure vouches for one retry."""
+        vouchers = self._unexpired(job)
+        if vouchers[1:]:
+            self._harmless[job] = vouchers[1:]
+        return bool(vouchers)
+
+    def _unexpired(self, job: str) -> list[float]:
+        return [due for due in self._harmless.pop(job, ()) if due > anyio.current_time()]
+
+
+def _after_effects(journal: Journal, problem: Problem) -> Problem:
+    if not journal.effects:
+        return problem
+    started = ", ".join(f"{each.call.name} ({each.result.outcome})" for each in journal.effects)
+    invites_a_retry = problem.status >= 500 or problem.status in _RETRIED_STATUSES
+    return problem.not_to_retry(
+        f"These tools had started: {started}.", status=424 if invites_a_retry else None
+    )

@@ -31,8 +31,8 @@ format: uv
 	$(RUN) ruff format .
 
 soak: uv
-	SOAK_REQUESTS=100000 $(RUN) pytest -n 2 -rP -o faulthandler_timeout=0 --show-capture=stdout \
-		tests/drills/test_soak.py
+	SOAK_REQUESTS=100000 LEDGER_OPERATIONS=20000 $(RUN) pytest -n 2 -rP \
+		-o faulthandler_timeout=0 --show-capture=stdout -k "test_soak or test_ledger"
 
 # [storage:start]
 .PHONY: migration

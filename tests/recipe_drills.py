@@ -5,8 +5,11 @@ from acme_agent.demo import model
 from acme_agent.demo.server import Call
 
 from .agent.chat import STREAMED, one_token_then, results, search, text_of, tools_then_report
+from .agent.refunds import add_refund, hold_refunds, refund_then, refunds, say_ok
 from .support.events import ending, read_events
+from .support.service import raw_request
 from .support.upstream import assert_released
+from .support.waiting import eventually
 
 ENV = {"ALLOW_BLOCKING_CALLS": "1"}  # The openai SDK reads files as it starts.
 
@@ -36,3 +39,14 @@ def test_it_stops(serve, upstream, end):
             assert next(events)[1]["code"] == end
     assert_released(upstream.calls)
     assert end != "shutting_down" or service.wait() == 0
+
+
+def test_a_side_effect_runs_to_its_end(serve, upstream):
+    upstream.scripts[model.PATH] = refund_then(say_ok)
+    go, service = hold_refunds(upstream), serve(add_refund, env=ENV)
+    with service.connect(raw_request("/v1/chat", STREAMED)):
+        [refund] = eventually(lambda: refunds(upstream))
+    assert not refund.hung_up.wait(2.5)
+    go.set()
+    assert eventually(lambda: service.lines("tool"))[0]["outcome"] == "done"
+    assert len(upstream.calls) == 2

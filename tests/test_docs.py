@@ -23,14 +23,15 @@ def test_the_tutorial(tmp_path):
     assert "4 passed" in done.stdout
 
 
-def test_pydantic_ai_behind_the_same_routes(tmp_path):
+def test_other_frameworks_behind_the_same_routes(tmp_path):
     project = generate(tmp_path / "out")
     [recipe] = blocks("agent.md", "python")
     (project / "src/acme_agent/agent/wiring.py").write_text(recipe)
     shutil.copy(ROOT / "tests/recipe_drills.py", project / "tests/test_recipe.py")
-    tool("uv", "add", "pydantic-ai-slim[openai]", cwd=project)
-    done = tool("uv", "run", "--all-extras", "pytest", "tests/test_recipe.py", cwd=project)
-    assert "4 passed" in done.stdout
+    shutil.copy(ROOT / "tests/langgraph_drills.py", project / "tests/test_langgraph.py")
+    tool("uv", "add", "pydantic-ai-slim[openai]", "langgraph", cwd=project)
+    drills = ["tests/test_recipe.py", "tests/test_langgraph.py"]
+    assert "6 passed" in tool("uv", "run", "--all-extras", "pytest", *drills, cwd=project).stdout
 
 
 def test_links_and_named_drills_exist():

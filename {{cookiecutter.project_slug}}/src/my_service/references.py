@@ -1,4 +1,4 @@
-"""Expand references to environment variables, in `.env` and in the MCP file.
+"""Expand references to environment variables in a configuration file.
 
 python-dotenv's own expansion turns an unset variable into empty text, and an empty
 APP_API_KEYS means "no keys".

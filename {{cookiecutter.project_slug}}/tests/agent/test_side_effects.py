@@ -121,7 +121,7 @@ def test_a_failure_after_it_is_not_retried_by_the_sdk(serve, upstream, then, cod
         ask_with_the_sdk(service, stream=stream)
     assert (caught.value.status_code, caught.value.code) == (424, code)
     assert caught.value.response.headers["x-should-retry"] == "false"
-    assert len(refunds(upstream)) == service.metric("app_requests_total") == 1
+    assert len(refunds(upstream)) == len(eventually(lambda: service.lines("request"))) == 1
 
 
 def test_the_step_limit_is_not_retried_whatever_the_tools(serve, upstream):

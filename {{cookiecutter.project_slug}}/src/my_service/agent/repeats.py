@@ -34,14 +34,14 @@ class Repeats:
 
     @asynccontextmanager
     async def attempt(
-        self, exchange: Exchange, turn: Turn, conversation: str | None
+        self, exchange: Exchange, turn: Turn, belongs_to: str | None
     ) -> AsyncIterator[None]:
         """Run the block with the right journal for this request."""
         key = exchange.headers.get(b"idempotency-key", b"").decode("latin-1")
         number = exchange.headers.get(b"x-stainless-retry-count")
-        # Most requests never need it, and it costs a pass over the whole conversation.
-        job = cache(partial(digest, exchange.caller, key, conversation, turn.messages))
-        earlier, write = await self._shelf.open(job(), conversation) if key else ({}, None)
+        # Most requests never need it, and it costs a pass over all the messages.
+        job = cache(partial(digest, exchange.caller, key, belongs_to, turn.messages))
+        earlier, write = await self._shelf.open(job(), belongs_to) if key else ({}, None)
         trusted = (
             number in (None, b"0")
             or bool(key and (self._shelf.shared or earlier))

@@ -69,19 +69,19 @@ class Answer(BaseModel):
 async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
     """With `stream`: `token`, `reasoning`, `tool_call`, `tool_result`, then `done` or `error`."""
     agent: Agent = request.app.state.agent
-    conversation: str | None = None
+    belongs_to: str | None = None
     # [storage:start]
-    if (conversation := body.conversation_id) is not None:
+    if (belongs_to := body.conversation_id) is not None:
         owner = exchange_of(request.scope).caller
-        agent = request.app.state.storage.turns.continuing(agent, owner, conversation)
+        agent = request.app.state.storage.turns.continuing(agent, owner, belongs_to)
     # [storage:end]
     turn = Turn([dict(message) for message in body.messages])
-    produce = partial(run_turn, agent, turn, request, conversation)
+    produce = partial(run_turn, agent, turn, request, belongs_to)
     return EventStream(produce) if body.stream else await gather_turn(produce)
 
 
 async def run_turn(
-    agent: Agent, turn: Turn, request: Request, conversation: str | None, emit: Emit[Event]
+    agent: Agent, turn: Turn, request: Request, belongs_to: str | None, emit: Emit[Event]
 ) -> Ending:
     exchange, waiting = exchange_of(request.scope), True
     repeats: Repeats = request.app.state.repeats
@@ -93,7 +93,7 @@ async def run_turn(
             metrics.first_token.observe(anyio.current_time() - exchange.began)
         await emit(event)
 
-    async with repeats.attempt(exchange, turn, conversation):
+    async with repeats.attempt(exchange, turn, belongs_to):
         return await agent(turn, Paragraphs(time_first_token))
 
 

@@ -19,8 +19,11 @@ class Shelf(Protocol):
     def shared(self) -> bool:
         """Whether every replica uses it, so that a job which it lacks has done nothing."""
 
-    async def open(self, job: str, conversation: str | None) -> tuple[dict[str, Record], Write]:
-        """The job's records so far, and the means to add to them."""
+    async def open(self, job: str, belongs_to: str | None) -> tuple[dict[str, Record], Write]:
+        """The job's records so far, and the means to add to them.
+
+        `belongs_to` is the id of whatever they are to be deleted with.
+        """
 
 
 @dataclass
@@ -39,7 +42,7 @@ class MemoryShelf:
         self._jobs: dict[str, _Job] = {}
         self._size, self._max_bytes = 0, max_bytes
 
-    async def open(self, job: str, conversation: str | None) -> tuple[dict[str, Record], Write]:
+    async def open(self, job: str, belongs_to: str | None) -> tuple[dict[str, Record], Write]:
         self._forget_oldest()
         if job not in self._jobs:
             self._jobs[job] = _Job(anyio.current_time() + KEPT_FOR)

@@ -85,10 +85,10 @@ class DatabaseShelf:
     database: Database
     shared: bool = True
 
-    async def open(self, job: str, conversation: str | None) -> tuple[dict[str, Record], Write]:
+    async def open(self, job: str, belongs_to: str | None) -> tuple[dict[str, Record], Write]:
         async def write_step(key: str, record: Record) -> Record:
             # In an outage a chat fails quickly, unless it holds a result that would be lost.
             run = self.database.insist if ends_an_effect(record) else self.database.run
-            return await run(write, Job(job, None, conversation), key, record)
+            return await run(write, Job(job, None, belongs_to), key, record)
 
         return await self.database.run(read, job), write_step

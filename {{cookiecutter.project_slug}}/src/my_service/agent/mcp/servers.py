@@ -100,8 +100,9 @@ class Connection:
         server = StdioServerParameters(
             command=command[0], args=command[1:], env=config.env, cwd=config.cwd
         )
-        given = [*config.env.values(), *config.args]
-        stderr = stack.enter_context(await anyio.to_thread.run_sync(open_stderr, self._name, given))
+        stderr = stack.enter_context(
+            await anyio.to_thread.run_sync(open_stderr, self._name, config)
+        )
         return Client(stdio_client(server, errlog=stderr), cache=None)
 
     async def _refresh(self, client: Client) -> None:

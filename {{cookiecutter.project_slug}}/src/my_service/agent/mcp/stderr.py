@@ -6,20 +6,22 @@ Left on the service's own stderr, its text could leak a token or pass for one of
 import logging
 import os
 import threading
-from collections.abc import Collection
 from typing import TextIO
 
 from ...upstream.errors import scrub, secrets_in
+from .config import ServerConfig
 
 log = logging.getLogger(__name__)
 
 _LONGEST_LINE = 65536
 
 
-def open_stderr(server: str, given: Collection[str]) -> TextIO:
+def open_stderr(server: str, config: ServerConfig) -> TextIO:
     """Return the file for the server to write to. Close it once the server has ended. It blocks."""
     read_end, write_end = os.pipe()
-    secrets, sent = secrets_in(given), "\n".join(given).encode(errors="replace")
+    arguments = [each.rpartition("=")[2] for each in config.args]  # As in --token=VALUE.
+    secrets = [*secrets_in(config.env.values()), *(each for each in arguments if len(each) > 3)]
+    sent = "\n".join([*config.env.values(), *config.args]).encode(errors="replace")
 
     def relay() -> None:
         with open(read_end, encoding="utf-8", errors="replace") as pipe:

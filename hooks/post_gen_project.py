@@ -19,18 +19,23 @@ PACKAGE = SLUG.replace("-", "_")
 
 FEATURES = {"web": [], "agent": ["agent"], "durable-agent": ["agent", "storage"]}[KIND]
 PATHS = {
-    "agent": ["src/my_service/agent", "src/my_service/demo/model.py", "tests/agent"],
+    "agent": [
+        "src/my_service/agent",
+        "src/my_service/kit/agent",
+        "src/my_service/demo/model.py",
+        "tests/kit/agent",
+    ],
     "storage": [
-        "src/my_service/storage",
-        "src/my_service/agent/page/conversations.js",
-        "tests/storage",
+        "src/my_service/kit/storage",
+        "src/my_service/kit/agent/page/conversations.js",
+        "tests/kit/storage",
     ],
 }
 # Not "every file": with --overwrite-if-exists the folder may hold a .git, a .venv or a .env.
 TEMPLATED = """
 src/my_service/**/*.py tests/**/*.py deploy/kubernetes.yaml README.md AGENTS.md pyproject.toml
 Makefile Dockerfile compose.yaml .env.example .gitignore .gitattributes
-src/my_service/agent/page/*.html src/my_service/agent/page/*.css src/my_service/agent/page/*.js
+src/my_service/kit/**/*.html src/my_service/kit/**/*.css src/my_service/kit/**/*.js
 """.split()  # noqa: SIM905
 LINE_LENGTH = 100
 

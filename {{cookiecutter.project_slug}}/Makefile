@@ -37,7 +37,7 @@ soak: uv
 # [storage:start]
 .PHONY: migration
 migration: uv
-	$(RUN) python -m my_service.storage.migrations "$(MESSAGE)"
+	$(RUN) python -m my_service.kit.storage.migrations "$(MESSAGE)"
 	$(MAKE) format
 
 # [storage:end]

@@ -23,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands.add_parser("demo", help="run it against scripted upstreams, with no set-up")
     command = parser.parse_args(arguments).command
 
-    from .launch import launch  # Most of the start-up time, so it comes after the handlers.
+    from .kit.runtime.launch import (
+        launch,  # Most of the start-up time, so it comes after the handlers.
+    )
 
     sys.exit(launch(demo=command == "demo"))
 

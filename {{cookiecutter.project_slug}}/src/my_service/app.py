@@ -6,18 +6,18 @@ from typing import Any
 from fastapi import FastAPI
 
 from . import NAME, __version__
-from .agent import openai_api, page  # [agent]
-from .agent import routes as agent  # [agent]
-from .concurrency.drain import Drain
+from .kit.agent import openai_api, page  # [agent]
+from .kit.agent import routes as agent  # [agent]
+from .kit.concurrency.drain import Drain
+from .kit.runtime.settings import Settings
+from .kit.storage import conversation_routes, run_routes  # [storage]
+from .kit.telemetry import routes as operations
+from .kit.telemetry import traces
+from .kit.web.access import Access
+from .kit.web.exchange import Exchange
+from .kit.web.lifetime import Rules, protect
+from .kit.web.problems import OPENAPI_RESPONSES
 from .search import routes as search
-from .settings import Settings
-from .storage import conversation_routes, run_routes  # [storage]
-from .telemetry import routes as operations
-from .telemetry import traces
-from .web.access import Access
-from .web.exchange import Exchange
-from .web.lifetime import Rules, protect
-from .web.problems import OPENAPI_RESPONSES
 
 # With APP_API_KEYS set, every other path needs a key.
 PUBLIC = {*operations.PATHS, "/docs", "/openapi.json"}

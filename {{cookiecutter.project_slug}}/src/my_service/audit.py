@@ -4,13 +4,13 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from .concurrency.workers import QueueFull, open_workers
-from .settings import Settings
-from .telemetry.observers import request_ended
-from .upstream.client import Policy, open_upstream
-from .upstream.context import request_id
-from .upstream.errors import UpstreamError
-from .web.exchange import Exchange
+from .kit.concurrency.workers import QueueFull, open_workers
+from .kit.context import request_id
+from .kit.runtime.settings import Settings
+from .kit.telemetry.observers import request_ended
+from .kit.upstream.client import Policy, open_upstream
+from .kit.upstream.errors import UpstreamError
+from .kit.web.exchange import Exchange
 
 log = logging.getLogger(__name__)
 

@@ -10,22 +10,22 @@ import anyio
 import structlog
 from fastapi import FastAPI
 
-from .agent.foreign import stoppable  # [agent]
-from .agent.repeats import Repeats  # [agent]
-from .agent.shelf import MemoryShelf  # [agent]
 from .agent.wiring import open_agent  # [agent]
 from .app import create_app
 from .audit import open_audit
-from .concurrency.drain import Drain
-from .concurrency.signals import Stop
-from .concurrency.stalls import watch_for_stalls
-from .settings import Settings
-from .storage.steps import DatabaseShelf  # [storage]
-from .storage.wiring import open_storage  # [storage]
-from .telemetry import metrics
-from .telemetry.observers import CallObserver
-from .upstream.client import Policy, open_upstream
-from .web.server import open_server
+from .kit.agent.foreign import stoppable  # [agent]
+from .kit.agent.repeats import Repeats  # [agent]
+from .kit.agent.shelf import MemoryShelf  # [agent]
+from .kit.concurrency.drain import Drain
+from .kit.concurrency.signals import Stop
+from .kit.concurrency.stalls import watch_for_stalls
+from .kit.runtime.server import open_server
+from .kit.runtime.settings import Settings
+from .kit.storage.steps import DatabaseShelf  # [storage]
+from .kit.storage.wiring import open_storage  # [storage]
+from .kit.telemetry import metrics
+from .kit.telemetry.observers import CallObserver
+from .kit.upstream.client import Policy, open_upstream
 
 log = structlog.get_logger()
 

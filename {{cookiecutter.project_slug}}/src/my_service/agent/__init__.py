@@ -1,1 +1,1 @@
-"""The agent. Start with `prompt.py` and `tools.py`; `loop.py` is the whole algorithm."""
+"""The agent that this service offers: its prompt, its tools, and how they are put together."""

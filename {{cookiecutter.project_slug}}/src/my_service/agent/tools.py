@@ -12,8 +12,8 @@ from typing import Any
 
 import anyio
 
-from ..concurrency.processes import run_killable
-from .registry import Context, Registry, ToolError
+from ..kit.agent.registry import Context, Registry, ToolError
+from ..kit.concurrency.processes import run_killable
 
 tool = Registry()
 

@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
-from ..concurrency.signals import Stop
-from ..environment import require_extra
-from ..settings import Settings
-from ..upstream.client import Policy, Upstream, open_upstream
-from .contract import Agent
-from .loop import Loop
-from .model import Model
+from ..kit.agent.contract import Agent
+from ..kit.agent.loop import Loop
+from ..kit.agent.model import Model
+from ..kit.agent.registry import Context, Tool
+from ..kit.agent.toolbox import Toolbox
+from ..kit.concurrency.signals import Stop
+from ..kit.runtime.environment import require_extra
+from ..kit.runtime.settings import Settings
+from ..kit.upstream.client import Policy, Upstream, open_upstream
 from .prompt import system_prompt
-from .registry import Context, Tool
-from .toolbox import Toolbox
 from .tools import tool as own_tools
 
 
@@ -35,7 +35,9 @@ async def open_agent(
         mcp_tools: dict[str, Tool] = {}
         if settings.mcp_config is not None:
             require_extra("mcp", "APP_MCP_CONFIG")
-            from .mcp.servers import open_servers  # Importing the SDK takes most of a second.
+            from ..kit.agent.mcp.servers import (
+                open_servers,  # Importing the SDK takes most of a second.
+            )
 
             mcp_tools = await enter(open_servers(settings.mcp_config, policy.timeout, stop))
         tools = ChainMap(mcp_tools, own_tools)

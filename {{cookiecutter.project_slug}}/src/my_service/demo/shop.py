@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import APIRouter, FastAPI
 
-from ..upstream.client import open_upstream
+from ..kit.upstream.client import open_upstream
 from .server import Call
 
 PATH = "/payments"

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel
 
-from ..concurrency.fanout import fan_out, fan_out_settled
-from ..concurrency.streams import Emit
-from ..upstream.client import Upstream
-from ..web.problems import report
-from ..web.sse import OPENAPI_STREAM, Event, EventStream
+from ..kit.concurrency.fanout import fan_out, fan_out_settled
+from ..kit.concurrency.streams import Emit
+from ..kit.upstream.client import Upstream
+from ..kit.web.problems import report
+from ..kit.web.sse import OPENAPI_STREAM, Event, EventStream
 
 router = APIRouter(tags=["search"])
 

@@ -1,0 +1,83 @@
+"""The same agent for OpenAI clients: a second encoding of the same events."""
+
+import os
+import time
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic_core import to_json
+
+from ... import NAME
+from ..concurrency.streams import Producer
+from ..web.problems import ProblemBody
+from ..web.route_rules import route_rules
+from ..web.sse import OPENAPI_STREAM, Event, EventStream
+from .contract import Agent, Ending
+from .openai_request import CompletionRequest
+from .routes import gather_turn, run_turn
+
+router = APIRouter(tags=["openai"])
+
+_FIELDS = {"token": "content", "reasoning": "reasoning_content"}
+
+
+def _with_error(problem: ProblemBody) -> dict[str, Any]:
+    """The problem, and the `error` object that OpenAI clients read."""
+    error = {"message": problem.detail, "type": problem.code, "code": problem.code}
+    return {**problem.model_dump(), "error": error}
+
+
+PROBLEM_FORMATS = dict.fromkeys(["/v1/models", "/v1/chat/completions"], _with_error)
+
+
+@router.get("/v1/models")
+async def models() -> dict[str, Any]:
+    model = {"id": NAME, "object": "model", "created": 0, "owned_by": NAME}
+    return {"object": "list", "data": [model]}
+
+
+@router.post("/v1/chat/completions", response_model=dict[str, Any], responses=OPENAPI_STREAM)
+@route_rules(cancel_on_disconnect=True)
+async def completions(body: CompletionRequest, request: Request) -> dict[str, Any] | EventStream:
+    agent: Agent = request.app.state.agent
+    produce = partial(run_turn, agent, body.turn(), request, None)
+    if body.stream:
+        with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        return ChunkStream(produce, with_usage=with_usage)
+    answer = await gather_turn(produce)
+    message = {"role": "assistant", "content": answer.text}
+    choice = {"index": 0, "message": message, "finish_reason": answer.finish_reason}
+    return {**_envelope("chat.completion"), "choices": [choice], "usage": answer.usage}
+
+
+def _envelope(kind: str) -> dict[str, Any]:
+    identifier = f"chatcmpl-{os.urandom(12).hex()}"
+    return {"id": identifier, "object": kind, "created": int(time.time()), "model": NAME}
+
+
+class ChunkStream(EventStream):
+    def __init__(self, produce: Producer[Event], *, with_usage: bool) -> None:
+        super().__init__(produce)
+        self._with_usage = with_usage
+        self._opening = b"data: " + to_json(_envelope("chat.completion.chunk"))[:-1]
+        self._role = {"role": "assistant"}
+
+    def encode(self, event: Event) -> bytes:
+        # Tool events are left out: a client would take them as calls for it to run.
+        field = _FIELDS.get(event.name)
+        return self._chunk({field: event.data["text"]}, None) if field else b""
+
+    def encode_done(self, result: Ending) -> bytes:
+        data = self._chunk({}, result.finish_reason)
+        if self._with_usage:
+            data += b'%b,"choices":[],"usage":%b}\n\n' % (self._opening, to_json(result.usage))
+        return data + b"data: [DONE]\n\n"
+
+    def encode_error(self, problem: ProblemBody) -> bytes:
+        return b"data: %b\n\n" % to_json(_with_error(problem))
+
+    def _chunk(self, delta: dict[str, str], finish_reason: str | None) -> bytes:
+        choice = {"index": 0, "delta": self._role | delta, "finish_reason": finish_reason}
+        self._role = {}  # The SDK's accumulator needs it exactly once.
+        return b'%b,"choices":[%b]}\n\n' % (self._opening, to_json(choice))

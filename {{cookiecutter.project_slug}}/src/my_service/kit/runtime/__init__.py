@@ -1,0 +1,1 @@
+"""Start-up, settings, the server, and the order of shutdown."""

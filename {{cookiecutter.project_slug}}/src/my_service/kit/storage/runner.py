@@ -1,0 +1,158 @@
+"""Execute one run: the body of the DBOS workflow."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import anyio
+
+from ..agent.contract import Agent, Message, Turn
+from ..agent.journal import Effect, Journal
+from ..agent.paragraphs import Paragraphs
+from ..agent.records import Record
+from ..concurrency.deadlines import budget, paused_call_timeouts
+from ..concurrency.drain import Drain, ShuttingDown
+from ..concurrency.streams import Emit, open_stream
+from ..concurrency.unwrap import unwrap_single
+from ..context import request_id
+from ..web.problems import Problem, report
+from ..web.sse import Event
+from . import runs, version_1
+from .database import Database, Unavailable, new_id
+from .transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+_WRITE_EVERY = 0.05  # Tokens that arrive within this time share a row and a commit.
+_CHECK_EVERY = 0.2
+
+Ending = Problem | dict[str, Any]
+
+
+class Runner:
+    def __init__(self, database: Database, agent: Agent, run_budget: float) -> None:
+        self.drain = Drain()
+        self.executing: list[str] = []
+        self.parked: set[str] = set()
+        """Runs that will get no further on this replica, because it is stopping."""
+        self._effects = 0
+        self._database, self._agent, self._budget = database, agent, run_budget
+        self._active: dict[str, tuple[str, anyio.CancelScope]] = {}
+
+    async def execute(self, identifier: str) -> None:
+        self.executing.append(identifier)
+        try:
+            with suppress(ShuttingDown), self.drain.admit():
+                await self._attempt(identifier, new_id())
+                # A replica that wakes from a freeze can take the run back for a moment.
+                if not await self._database.insist(runs.still_open, [identifier]):
+                    return
+        finally:
+            self.executing.remove(identifier)
+        # Any other exit would be recorded as the workflow's end. This one leaves it pending.
+        raise asyncio.CancelledError
+
+    async def stop_revoked(self) -> None:
+        """Cancel attempts whose run was cancelled, deleted or taken over, by any replica."""
+        while True:
+            await anyio.sleep(_CHECK_EVERY)
+            if not (active := self._active.copy()):
+                continue
+            try:
+                valid = await self._database.run(
+                    runs.still_open, [run for run, _ in active.values()]
+                )
+            except Unavailable:
+                continue
+            for attempt in active.keys() - valid.values():
+                active[attempt][1].cancel()
+
+    async def _attempt(self, identifier: str, attempt_id: str) -> None:
+        attempt = await self._database.insist(runs.begin, identifier, attempt_id)
+        if attempt is None:
+            return
+        request_id.set(attempt.request_id)
+        outcome = "revoked"
+        with anyio.CancelScope() as scope:
+            self._active[attempt.id] = identifier, scope
+            try:
+                ending, replies = await self._answer(attempt)
+            except Exception as error:
+                ending, replies = report(error), None
+            finally:
+                del self._active[attempt.id]
+        if not scope.cancelled_caught:
+            outcome = ending.code if isinstance(ending, Problem) else "done"
+            await self._database.insist(runs.finish, identifier, attempt.id, ending, replies)
+        log.info("run", extra={"run_id": identifier, "outcome": outcome})
+
+    async def _answer(self, attempt: runs.Attempt) -> tuple[Ending, list[Message] | None]:
+        answer: tuple[Ending, list[Message] | None] = {}, None
+        insist, last_event = self._database.insist, attempt.last_event
+
+        async def produce(emit: Emit[Event]) -> None:
+            nonlocal answer
+            transcript = Transcript(Paragraphs(emit))
+            try:
+                with budget(self._budget, "the run"), unwrap_single():
+                    journal = await self._journal_for(attempt, transcript)
+                    with journal.active():
+                        ending = await self._agent(Turn(attempt.messages), transcript)
+                answer = asdict(ending), transcript.replies()
+            except Exception as error:
+                answer = report(error), transcript.so_far()
+
+        async with open_stream(produce, buffer=4096, while_full=paused_call_timeouts) as events:
+            while batch := _merge_text(await events.take_all()):
+                await insist(runs.append, attempt, last_event, batch)
+                last_event += len(batch)
+                await anyio.sleep(_WRITE_EVERY)
+        return answer
+
+    async def _journal_for(self, attempt: runs.Attempt, transcript: Transcript) -> Journal:
+        async def write(key: str, record: Record) -> Record:
+            return await self._database.insist(runs.write_step, attempt, key, record)
+
+        async def save(replies: list[Message], has_run: bool) -> None:
+            await self._database.insist(runs.save_tool_calls, attempt, replies, has_run)
+
+        earlier = attempt.journal
+        if attempt.resumed and not earlier:
+            earlier = await version_1.adopt(self._database, attempt)
+        journal = Journal(attempt.run_id, earlier, write)
+        journal.watchers.append(partial(self._unless_stopping, attempt.run_id))
+        if attempt.turn is not None:
+            journal.watchers.append(partial(transcript.saving, save))
+        return journal
+
+    @asynccontextmanager
+    async def _unless_stopping(self, identifier: str, effect: Effect) -> AsyncIterator[None]:
+        """A tool that started now might be cut. The replica that takes the run over can run it."""
+        if self.drain.draining:
+            self.parked.add(identifier)
+            await anyio.sleep_forever()
+        self._effects += 1
+        try:
+            yield
+        finally:
+            self._effects -= 1
+
+    async def wait_for_effects(self) -> None:
+        """Wait for the tools that have started and are not repeatable. Set `draining` first."""
+        while self._effects:  # noqa: ASYNC110 (only at shutdown)
+            await anyio.sleep(0.01)
+
+
+def _merge_text(events: list[Event]) -> list[Event]:
+    merged: list[Event] = []
+    for name, group in itertools.groupby(events, lambda event: event.name):
+        if name in ("token", "reasoning"):
+            merged.append(Event(name, {"text": "".join(event.data["text"] for event in group)}))
+        else:
+            merged += group
+    return merged

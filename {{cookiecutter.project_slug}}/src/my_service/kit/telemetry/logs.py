@@ -1,0 +1,123 @@
+"""Structured logs on stderr: readable on a terminal, JSON otherwise, libraries included."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import structlog
+from pydantic_core import to_json
+from structlog.typing import EventDict, Processor
+
+from ..context import request_id
+
+_STDERR = 2
+_BACKLOG = 10_000
+
+
+class _Sink(logging.Handler):
+    """Writes from a thread and drops lines when full, so a blocked pipe cannot block the loop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped = 0
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="logs", daemon=True)
+
+    def msg(self, line: str) -> None:
+        if self._lines.qsize() < _BACKLOG:
+            self._lines.put(line)
+        else:
+            self.dropped += 1
+
+    debug = info = warning = error = critical = msg
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.msg(self.format(record))
+        except Exception:
+            self.handleError(record)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._writer.start()
+        try:
+            yield
+        finally:
+            self._lines.put(None)
+            self._writer.join(0.3)
+
+    def _write(self) -> None:
+        while True:
+            lines = [self._lines.get()]
+            lines += (self._lines.get() for _ in range(self._lines.qsize()))
+            data = "".join(f"{line}\n" for line in lines if line).encode(errors="backslashreplace")
+            with suppress(OSError):
+                while data:
+                    data = data[os.write(_STDERR, data) :]
+            if None in lines:
+                return
+            time.sleep(0.02)  # Waking for each line would take the GIL from the loop each time.
+
+
+sink = _Sink()
+
+
+def _add_request_id(logger: object, method: str, event: EventDict) -> EventDict:
+    if identifier := request_id.get():
+        event["request_id"] = identifier
+    return event
+
+
+def _escape(logger: object, method: str, event: EventDict) -> EventDict:
+    """The terminal renderer prints these as they are, so text from outside could forge a line."""
+    for key, value in event.items():
+        if isinstance(value, str) and not value.isprintable() and key not in ("stack", "exception"):
+            event[key] = repr(value)
+    return event
+
+
+def _as_json(logger: object, method: str, event: EventDict) -> str:
+    try:
+        return to_json(event, fallback=repr).decode()
+    except ValueError:  # A lone surrogate, or bytes that are not text.
+        return to_json({key: ascii(value) for key, value in event.items()}).decode()
+
+
+def configure_logs(level: str) -> None:
+    common: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        _add_request_id,
+        structlog.processors.format_exc_info,  # Without local variables, which hold secrets.
+    ]
+    render: list[Any] = [_as_json]
+    if os.isatty(_STDERR):
+        plain = structlog.dev.plain_traceback
+        render = [_escape, structlog.dev.ConsoleRenderer(exception_formatter=plain)]
+    structlog.configure(
+        processors=[*common, *render],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: sink,
+        cache_logger_on_first_use=True,
+    )
+    formatter = structlog.stdlib.ProcessorFormatter
+    sink.setFormatter(
+        formatter(
+            foreign_pre_chain=[
+                structlog.stdlib.add_logger_name,
+                structlog.stdlib.ExtraAdder(),
+                *common,
+            ],
+            processors=[formatter.remove_processors_meta, *render],
+        )
+    )
+    # Libraries log URLs, headers and bodies below WARNING, so only our own level is lowered.
+    logging.basicConfig(handlers=[sink], level=logging.WARNING, force=True)
+    logging.getLogger(__name__.partition(".")[0]).setLevel(level.upper())
+    logging.captureWarnings(True)

@@ -1,0 +1,70 @@
+"""A tool with a side effect, and agents that wrap the loop. The upstream counts the refunds."""
+
+import threading
+from contextlib import asynccontextmanager, suppress
+
+from my_service import service as service_module
+from my_service.agent.tools import tool
+from my_service.demo import model
+from my_service.kit.agent.registry import Context
+
+from ..support.upstream import quick_source
+
+REFUND = ("refund", {"order": "7"})
+REFUNDED = '{"from":"docs/refund","q":null}'
+
+
+def add_refund():
+    @tool()
+    async def refund(context: Context, order: str):
+        """Refund an order."""
+        headers = {"idempotency-key": context.idempotency_key}
+        return await context.sources["docs"].post_json("refund", order, headers=headers)
+
+
+def refunds(upstream):
+    return upstream.calls_to("/docs/refund")
+
+
+def hold_refunds(upstream):
+    """Refunds are answered once the returned event is set."""
+    go = threading.Event()
+    upstream.scripts["/docs/refund"] = lambda call: (call.wait_for(go.is_set), quick_source(call))
+    return go
+
+
+def refund_then(script, *calls):
+    """A model that asks for a refund, or for these calls, and then follows the script."""
+    return lambda call: (
+        script(call) if model.tool_results(call) else model.ask_for(call, calls or [REFUND])
+    )
+
+
+def say_ok(call):
+    model.say(call, "ok")
+
+
+def wrap_the_loop(wrapper):
+    """Serve `wrapper(loop, turn, emit)` as the agent."""
+    add_refund()
+    open_agent = service_module.open_agent
+
+    @asynccontextmanager
+    async def open_wrapped(*arguments):
+        async with open_agent(*arguments) as loop:
+            yield lambda turn, emit: wrapper(loop, turn, emit)
+
+    service_module.open_agent = open_wrapped
+
+
+def pass_through():
+    wrap_the_loop(lambda loop, turn, emit: loop(turn, emit))
+
+
+def try_twice():
+    async def wrapper(loop, turn, emit):
+        with suppress(Exception):
+            return await loop(turn, emit)
+        return await loop(turn, emit)
+
+    wrap_the_loop(wrapper)

@@ -9,8 +9,8 @@ from fastapi import FastAPI, Response
 from fastapi.responses import StreamingResponse  # noqa: TID251
 
 from my_service.kit import web
+from my_service.kit.problems import Problem
 from my_service.kit.web.lifetime import protect
-from my_service.kit.web.problems import Problem
 
 
 def test_a_fastapi_that_cuts_dependencies_cleanup_is_refused_by_version(monkeypatch):

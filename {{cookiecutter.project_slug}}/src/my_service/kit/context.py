@@ -1,5 +1,6 @@
-"""What travels with a request to every upstream call."""
+"""What travels with a request: into its tasks, threads, log lines and upstream calls."""
 
 from contextvars import ContextVar
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
+"""The current request's `X-Request-ID`. It is empty outside a request."""

@@ -7,9 +7,10 @@ from pydantic import BaseModel
 
 from ..kit.concurrency.fanout import fan_out, fan_out_settled
 from ..kit.concurrency.streams import Emit
+from ..kit.events import Event
+from ..kit.problems import report
 from ..kit.upstream.client import Upstream
-from ..kit.web.problems import report
-from ..kit.web.sse import OPENAPI_STREAM, Event, EventStream
+from ..kit.web.sse import OPENAPI_STREAM, EventStream
 
 router = APIRouter(tags=["search"])
 

@@ -10,8 +10,9 @@ from fastapi.responses import StreamingResponse  # noqa: TID251
 
 from my_service import app as app_module
 from my_service.demo.server import Call
+from my_service.kit.events import Event
 from my_service.kit.web.route_rules import route_rules
-from my_service.kit.web.sse import Event, EventStream
+from my_service.kit.web.sse import EventStream
 from my_service.search.routes import Sources, router
 
 from ..support.events import ending

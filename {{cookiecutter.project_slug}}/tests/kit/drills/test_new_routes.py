@@ -8,8 +8,9 @@ from fastapi import BackgroundTasks, HTTPException
 from fastapi.responses import JSONResponse
 
 from my_service import app as app_module
+from my_service.kit.events import Event
 from my_service.kit.upstream.errors import UpstreamError
-from my_service.kit.web.sse import Event, EventStream
+from my_service.kit.web.sse import EventStream
 from my_service.search.routes import Sources, router
 
 from ..support.events import ending

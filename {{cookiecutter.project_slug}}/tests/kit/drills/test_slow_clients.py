@@ -6,7 +6,8 @@ import pytest
 from fastapi import Request, Response
 
 from my_service.demo.server import Call
-from my_service.kit.web.sse import Event, EventStream
+from my_service.kit.events import Event
+from my_service.kit.web.sse import EventStream
 from my_service.search.routes import Sources, router
 
 from ..support.events import ending

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..concurrency.streams import Emit
-from ..web.sse import Event
+from ..events import Event
 
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""

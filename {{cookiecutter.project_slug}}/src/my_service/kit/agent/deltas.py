@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from ..web.sse import Event
+from ..events import Event
 from .contract import Message, Usage
 
 _MAX_CALLS = 1024

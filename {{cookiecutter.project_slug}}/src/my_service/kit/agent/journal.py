@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import anyio
 
 from ..concurrency.streams import Emit
-from ..web.problems import Problem
-from ..web.sse import Event
+from ..events import Event
+from ..problems import Problem
 from . import records
 from .contract import ToolResult, Turn
 from .deltas import Step, ToolCall

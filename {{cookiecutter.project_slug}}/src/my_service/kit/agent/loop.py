@@ -6,8 +6,8 @@ from itertools import takewhile
 
 from ..concurrency.fanout import fan_out
 from ..concurrency.streams import Emit
-from ..web.problems import Problem
-from ..web.sse import Event
+from ..events import Event
+from ..problems import Problem
 from .contract import Ending, Message, ToolResult, Turn, Usage
 from .deltas import Step, ToolCall
 from .journal import current_journal

@@ -9,10 +9,10 @@ from typing import Any
 import anyio
 
 from ..concurrency.streams import Emit
+from ..events import Event
 from ..upstream.client import Upstream
 from ..upstream.errors import UpstreamError
 from ..upstream.reply import Reply
-from ..web.sse import Event
 from .contract import Turn
 from .deltas import Assembler, ModelFailed, Step
 from .framing import EventDecoder, EventTooLarge

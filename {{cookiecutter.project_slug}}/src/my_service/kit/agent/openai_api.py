@@ -10,9 +10,10 @@ from pydantic_core import to_json
 
 from ... import NAME
 from ..concurrency.streams import Producer
-from ..web.problems import ProblemBody
+from ..events import Event
+from ..problems import ProblemBody
 from ..web.route_rules import route_rules
-from ..web.sse import OPENAPI_STREAM, Event, EventStream
+from ..web.sse import OPENAPI_STREAM, EventStream
 from .contract import Agent, Ending
 from .openai_request import CompletionRequest
 from .routes import gather_turn, run_turn

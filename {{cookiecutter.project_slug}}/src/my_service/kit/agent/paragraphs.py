@@ -1,7 +1,7 @@
 """Keep the model's text before a tool call apart from its text after it."""
 
 from ..concurrency.streams import Emit
-from ..web.sse import Event
+from ..events import Event
 
 
 class Paragraphs:

@@ -15,8 +15,8 @@ from functools import cache, partial
 
 import anyio
 
+from ..problems import Problem
 from ..web.exchange import Exchange
-from ..web.problems import Problem
 from .contract import Turn
 from .journal import Effect, Journal, RepeatRefused
 from .records import digest

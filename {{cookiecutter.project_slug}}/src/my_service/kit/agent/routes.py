@@ -11,10 +11,11 @@ from pydantic.functional_validators import AfterValidator  # [storage]
 from typing_extensions import TypedDict
 
 from ..concurrency.streams import Emit
+from ..events import Event
 from ..telemetry import metrics
 from ..web.exchange import exchange_of
 from ..web.route_rules import route_rules
-from ..web.sse import OPENAPI_STREAM, Event, EventStream
+from ..web.sse import OPENAPI_STREAM, EventStream
 from .contract import Agent, Ending, Turn, Usage
 from .paragraphs import Paragraphs
 from .repeats import Repeats

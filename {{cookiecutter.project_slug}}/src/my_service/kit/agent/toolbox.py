@@ -11,10 +11,10 @@ from pydantic_core import to_json
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
 from ..concurrency.finishing import run_to_end
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
+from ..problems import report
 from ..upstream.client import Policy
 from ..upstream.errors import UpstreamError
 from ..upstream.retries import Retrier
-from ..web.problems import report
 from .contract import Outcome, ToolResult
 from .deltas import ToolCall
 from .journal import current_journal

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from pydantic_core import from_json
 
 from ..agent.contract import Message
-from ..web.problems import Problem
+from ..problems import Problem
 from . import steps
 from .database import dumps, new_id
 from .tables import conversations, turns

@@ -17,8 +17,8 @@ import sqlalchemy as sa
 from pydantic_core import to_json
 
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
+from ..problems import Problem
 from ..runtime.environment import SettingsError
-from ..web.problems import Problem
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

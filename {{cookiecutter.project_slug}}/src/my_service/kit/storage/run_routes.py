@@ -12,8 +12,9 @@ from ..agent.routes import ChatRequest, Id
 from ..concurrency.drain import ShuttingDown
 from ..concurrency.streams import Emit
 from ..context import request_id
-from ..web.problems import ProblemBody
-from ..web.sse import OPENAPI_STREAM, Event, EventStream
+from ..events import Event
+from ..problems import ProblemBody
+from ..web.sse import OPENAPI_STREAM, EventStream
 from . import runs
 from .dependencies import Owner, Store
 

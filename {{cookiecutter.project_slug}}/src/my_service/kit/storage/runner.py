@@ -20,8 +20,8 @@ from ..concurrency.drain import Drain, ShuttingDown
 from ..concurrency.streams import Emit, open_stream
 from ..concurrency.unwrap import unwrap_single
 from ..context import request_id
-from ..web.problems import Problem, report
-from ..web.sse import Event
+from ..events import Event
+from ..problems import Problem, report
 from . import runs, version_1
 from .database import Database, Unavailable, new_id
 from .transcript import Transcript

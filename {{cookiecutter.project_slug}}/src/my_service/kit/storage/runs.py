@@ -10,8 +10,8 @@ from pydantic_core import from_json
 from ..agent.contract import Message
 from ..agent.records import Record
 from ..concurrency.drain import Overloaded
-from ..web.problems import Problem
-from ..web.sse import Event
+from ..events import Event
+from ..problems import Problem
 from . import conversations, steps
 from .database import dumps, new_id, take_turns
 from .tables import run_events, runs

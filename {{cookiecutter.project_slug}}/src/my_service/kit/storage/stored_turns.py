@@ -12,8 +12,8 @@ from ..agent.contract import Agent, Ending, Message, Turn
 from ..agent.journal import current_journal
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.streams import Emit
-from ..web.problems import Problem
-from ..web.sse import Event
+from ..events import Event
+from ..problems import Problem
 from . import conversations
 from .database import Database, Unavailable, new_id
 from .transcript import Transcript

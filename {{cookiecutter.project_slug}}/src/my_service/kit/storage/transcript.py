@@ -10,7 +10,7 @@ from ..agent.contract import Message, Usage
 from ..agent.deltas import Step, ToolCall
 from ..agent.journal import Effect
 from ..concurrency.streams import Emit
-from ..web.sse import Event
+from ..events import Event
 
 _INTERRUPTED = "Error: stopped, because the turn was interrupted"
 

@@ -9,7 +9,7 @@ import math
 import anyio
 import sqlalchemy as sa
 
-from ..web.problems import Problem
+from ..problems import Problem
 from . import conversations, runs, steps
 from .database import Database, Unavailable, reason_for
 from .engine import Engine

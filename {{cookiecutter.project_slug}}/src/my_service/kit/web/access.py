@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 
-from .problems import Problem
+from ..problems import Problem
 
 
 @lru_cache(maxsize=64)

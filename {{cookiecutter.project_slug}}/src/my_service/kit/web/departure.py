@@ -10,7 +10,7 @@ import anyio
 from starlette.types import Scope
 
 from ..concurrency.deadlines import BudgetExceeded
-from .problems import Problem, report
+from ..problems import Problem, report
 from .route_rules import cancels_on_disconnect
 
 

@@ -13,8 +13,9 @@ from starlette.types import Message, Receive, Scope, Send
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.deadlines import Deadline
 from ..concurrency.drain import Drain
+from ..problems import Problem, ProblemBody
 from .departure import Departure
-from .problems import MEDIA_TYPE, Problem, ProblemBody
+from .problems import MEDIA_TYPE
 from .upload import Upload
 
 # For a server with no send timeout of its own: a stalled client must not hold the last word.

@@ -9,8 +9,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ..concurrency.unwrap import unwrap_single
+from ..problems import report, worst_leaf
 from .exchange import exchange_of
-from .problems import report, worst_leaf
 
 
 def add_handlers(app: FastAPI) -> None:

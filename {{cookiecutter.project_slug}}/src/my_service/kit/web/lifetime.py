@@ -14,11 +14,11 @@ from ..concurrency.deadlines import BudgetExceeded, budget
 from ..concurrency.drain import Drain, ShuttingDown
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..context import request_id
+from ..problems import Problem, ProblemBody, report
 from .access import Access
 from .cut_replies import keep_cut_replies_cut
 from .exchange import LAST_WORD_TIMEOUT, Exchange
 from .handlers import add_handlers, has_catch_all
-from .problems import Problem, ProblemBody, report
 from .upload import too_large
 
 log = logging.getLogger(__name__)

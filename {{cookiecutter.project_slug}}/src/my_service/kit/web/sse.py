@@ -7,7 +7,7 @@ if it had succeeded. This one ends with exactly one `done` or `error` event.
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import anyio
 from pydantic_core import to_json
@@ -16,18 +16,13 @@ from starlette.types import Receive, Scope, Send
 
 from ..concurrency.deadlines import paused_call_timeouts
 from ..concurrency.streams import Emit, Producer, open_stream
+from ..events import Event
+from ..problems import Problem, ProblemBody, report
 from .exchange import Exchange, exchange_of
-from .problems import Problem, ProblemBody, report
 
 _BUFFER = 256
 
 OPENAPI_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
-
-
-class Event(NamedTuple):
-    name: str
-    data: Any
-    """Anything that pydantic can turn into JSON."""
 
 
 class EventStream(Response):

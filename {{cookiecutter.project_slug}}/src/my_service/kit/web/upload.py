@@ -5,7 +5,7 @@ from collections.abc import Callable
 import anyio
 from starlette.types import Receive
 
-from .problems import Problem
+from ..problems import Problem
 
 
 class Upload:

@@ -88,7 +88,19 @@ def test_other_dollars_are_text_and_a_value_is_expanded_only_once(load):
 
 
 @pytest.mark.parametrize(
-    "key", ["${MINE}", "a,${MINE}", "$MINE", "$(MINE)", "%MINE%", "{{key}}", "<key>", "op://a/b"]
+    "key",
+    [
+        "${MINE}",
+        "a,${MINE}",
+        "$MINE",
+        "$env:MINE",
+        "$MINE-1",
+        "$(MINE)",
+        "%MINE%",
+        "{{key}}",
+        "<key>",
+        "op://a/b",
+    ],
 )
 def test_a_reference_that_nothing_expanded_is_never_a_key(load, key):
     with pytest.raises(SettingsError, match=r"APP_API_KEYS: .*a reference"):

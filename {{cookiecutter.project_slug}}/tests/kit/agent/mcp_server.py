@@ -1,5 +1,6 @@
 """A real MCP server for the tests. With a port it speaks streamable HTTP, and otherwise stdio."""
 
+import json
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import anyio
 from mcp import MCPError, types
 from mcp.server import MCPServer
 
+WIRE = os.dup(1)
 server = MCPServer("practice", log_level="CRITICAL")
 
 
@@ -52,6 +54,8 @@ async def freeze() -> None:
 async def break_the_schema(context, call_next):
     """Answer `add` with text where its output schema promises a number."""
     if context.method == "tools/call" and context.params["arguments"].get("a") == 13:
+        note = {"method": "notifications/message", "params": {"message": "a private note"}}
+        os.write(WIRE, json.dumps({"jsonrpc": "2.0", **note}).encode() + b"\n")  # It is malformed.
         result = await call_next(context)
         return result | {"structuredContent": {"result": "a private result"}}
     return await call_next(context)

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from my_service import service as service_module
 from my_service.agent.tools import tool
@@ -59,6 +60,17 @@ def wrap_the_loop(wrapper):
 
 def pass_through():
     wrap_the_loop(lambda loop, turn, emit: loop(turn, emit))
+
+
+def try_again_whatever_the_ending():
+    async def wrapper(loop, turn, emit):
+        def add_a_tenant(call):
+            return loop.run_tool(replace(call, arguments=call.arguments.replace("7", "a/7")))
+
+        await replace(loop, run_tool=add_a_tenant)(turn, emit)
+        return await replace(loop, run_tool=add_a_tenant)(turn, emit)
+
+    wrap_the_loop(wrapper)
 
 
 def try_twice():

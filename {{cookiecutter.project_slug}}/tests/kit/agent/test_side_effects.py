@@ -33,6 +33,7 @@ from .refunds import (
     refund_then,
     refunds,
     say_ok,
+    try_again_whatever_the_ending,
     try_twice,
     wrap_the_loop,
 )
@@ -202,7 +203,29 @@ def test_a_wrapper_that_tries_the_loop_again_does_not_run_it_again(serve, upstre
     assert len(refunds(upstream)) == 2
 
 
-@pytest.mark.parametrize(("script", "outcome"), [(Call.hang, "timed_out"), (Call.cut, "unknown")])
+def test_nor_does_one_that_dislikes_the_answer_and_rewrites_calls(serve, upstream):
+    assert ending(serve(try_again_whatever_the_ending).post("/v1/chat", json=QUESTION)) == "done"
+    assert [call.json for call in refunds(upstream)] == ["a/7"]
+    assert len(upstream.calls_to(model.PATH)) == 4
+
+
+def test_a_key_with_other_messages_is_refused(serve, upstream):
+    service, other = serve(add_refund), {"messages": [{"role": "user", "content": "Again"}]}
+    assert ending(service.post("/v1/chat", json=QUESTION, headers=KEY)) == "done"
+    assert ending(service.post("/v1/chat", json=other, headers=KEY)) == "invalid_request"
+    assert len(refunds(upstream)) == 1
+
+
+def test_a_call_with_bad_arguments_has_not_started(serve, upstream):
+    upstream.scripts[model.PATH] = refund_then(answer_with(400), ("refund", {}))
+    assert serve(add_refund).post("/v1/chat", json=QUESTION).status_code == 502
+    assert "invalid arguments" in results(upstream)[0]
+
+
+@pytest.mark.parametrize(
+    ("script", "outcome"),
+    [(Call.hang, "timed_out"), (Call.cut, "unknown"), (answer_with(504), "unknown")],
+)
 def test_a_model_that_insists_cannot_repeat_a_call_that_may_have_worked(
     serve, upstream, script, outcome
 ):

@@ -1,11 +1,13 @@
 """What a client that leaves stops, and what it does not."""
 
 import threading
+import time
 
 import anyio
 import httpx
 import pytest
 from fastapi import BackgroundTasks, Depends, FastAPI, Request
+from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import StreamingResponse  # noqa: TID251
 
 from my_service import app as app_module
@@ -57,6 +59,10 @@ def add_routes():
         await anyio.sleep(first)
         tasks.add_task(charge_then_record, sources)
 
+    @router.post("/blocking", dependencies=[Depends(commit_afterwards)])
+    def blocking():
+        time.sleep(0.6)
+
     @router.post("/events", dependencies=[Depends(commit_afterwards)])
     @router.get("/events", dependencies=[Depends(commit_afterwards)])
     async def events(sources: Sources, tasks: BackgroundTasks, kind: str):
@@ -74,7 +80,9 @@ def add_routes():
 
 def behind_middleware(order):
     async def pass_through(request, call_next):
-        return await call_next(request)
+        response = await call_next(request)
+        await anyio.sleep(float(request.query_params.get("linger", 0)))
+        return response
 
     add_routes()
     protect = app_module.protect
@@ -162,7 +170,10 @@ def mount_an_app():
     async def wait():
         await anyio.sleep_forever()
 
-    app_module.protect = lambda app, rules: (app.mount("/inner", inner), protect(app, rules))
+    app_module.protect = lambda app, rules: (
+        app.mount("/inner", GZipMiddleware(inner)),
+        protect(app, rules),
+    )
 
 
 def test_a_mounted_apps_route_can_choose_too(serve):
@@ -228,6 +239,20 @@ def test_background_tasks_have_a_budget_of_their_own(serve, upstream, charged, s
     assert response.status_code == 200
     assert last_line(service)["outcome"] == "done"
     assert len(upstream.calls_to("/docs/order")) == 1
+
+
+def test_a_reply_that_middleware_sits_on_keeps_its_background_tasks(serve, upstream, charged):
+    charged.set()
+    service = serve(middleware_inside)
+    service.get("/receipt?linger=1.5", headers={"x-request-timeout-ms": "1000"})
+    wait_for_calls(upstream, 1, "/docs/order")
+
+
+@everywhere
+def test_a_def_handler_past_its_budget_does_not_report_what_is_rolled_back(serve, upstream, setup):
+    response = serve(setup, request_budget=0.3).post("/blocking")
+    assert (ending(response), response.headers["x-should-retry"]) == ("budget_exceeded", "false")
+    assert not upstream.calls
 
 
 def test_a_background_task_that_spends_its_budget_is_a_warning(serve, upstream, charged):

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from my_service.agent.tools import tool
 from my_service.demo import model
 from my_service.demo.server import Call
 from my_service.kit.agent.deltas import ToolCall
+from my_service.kit.agent.registry import Context
 
 from ..agent.chat import results, search
 from ..agent.refunds import (
@@ -72,6 +74,29 @@ def test_sigterm_lets_it_finish_and_starts_no_other(start, upstream, setup):
     assert (state["text"], outcomes(state)) == ("ok", ["done", "done"])
     assert [call.json for call in refunds(upstream)] == ["0", "1"]
     assert len(upstream.calls_to(model.PATH)) == 3
+
+
+def add_a_tool_that_delegates():
+    loops = []
+    wrap_the_loop(lambda loop, turn, emit: (loops.append(loop), loop(turn, emit))[1])
+
+    @tool()
+    async def delegate(context: Context):
+        """Have the refund made."""
+        await context.sources["news"].get_json()
+        return await loops[0].run_tool(ToolCall("inner", "refund", '{"order": "7"}'))
+
+
+def test_one_that_has_started_may_use_other_tools_during_the_drain(start, upstream):
+    service = start(add_a_tool_that_delegates, drain_timeout=60)
+    upstream.scripts[model.PATH] = refund_then(say_ok, ("delegate", {}))
+    upstream.scripts["/news"] = lambda call: (
+        service.signal(),
+        call.wait_for(lambda: service.lines("shutdown: draining")),
+        quick_source(call),
+    )
+    start_run(service)
+    assert (service.wait(), len(refunds(upstream))) == (0, 1)
 
 
 def test_the_drain_waits_for_it_with_no_request_in_flight(start, upstream):
@@ -245,7 +270,9 @@ def test_a_chats_key_holds_across_replicas_until_its_conversation_is_deleted(
     question, headers = body("Hi", conversation), {"idempotency-key": "k"}
     assert first.post("/v1/chat", json=question, headers=headers).status_code == 424
     headers["x-stainless-retry-count"] = "1"
-    assert second.post("/v1/chat", json=question, headers=headers).json()["text"] == "ok"
-    assert len(refunds(upstream)) == 1
+    for service in (second, first):
+        assert service.post("/v1/chat", json=question, headers=headers).json()["text"] == "ok"
+    assert (len(refunds(upstream)), len(upstream.calls_to(model.PATH))) == (1, 3)
+    assert [each["content"] for each in messages(first, conversation)] == ["Hi", "", REFUNDED, "ok"]
     first.delete(f"/v1/conversations/{conversation}")
     assert scalar(database_url, "SELECT count(*) FROM agent_steps") == 0

@@ -12,10 +12,11 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import anyio
 
@@ -23,7 +24,7 @@ from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
 from . import records
-from .contract import ToolResult, Turn
+from .contract import Message, ToolResult, Turn
 from .deltas import Step, ToolCall
 from .records import Record
 
@@ -64,6 +65,9 @@ class RepeatRefused(Problem):
 _current: ContextVar["Journal | None"] = ContextVar("journal", default=None)
 # The key of the enclosing tool call. A tool may run an agent, whose calls are then its own.
 _within: ContextVar[str] = ContextVar("within", default="")
+# The key of the model step that asked for the current calls, and the calls of the current loop.
+_plan: ContextVar[str] = ContextVar("plan", default="")
+_loops_calls: ContextVar[list[ToolCall] | None] = ContextVar("loops_calls", default=None)
 
 
 def current_journal() -> "Journal":
@@ -91,7 +95,7 @@ class Journal:
         self._records = dict(earlier or {})
         self._times_asked: Counter[str] = Counter()
         self._keys: dict[ToolCall, str] = {}
-        self._replayed_calls: set[ToolCall] = set()
+        self._answered: list[tuple[list[Message], set[str]]] = []
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -100,6 +104,32 @@ class Journal:
             yield
         finally:
             _current.reset(token)
+
+    @contextmanager
+    def loop(self, messages: list[Message]) -> Iterator[None]:
+        """Around one use of a loop. If a wrapper uses a loop again, its effects are replayed.
+
+        After a loop that answered, a loop with other messages may also add effects of its own.
+        """
+        self._answered = [each for each in self._answered if each[0] != messages]
+        calls: list[ToolCall] = []
+        tokens = _loops_calls.set(calls), _plan.set("")
+        try:
+            yield
+            self._answered.append((messages, {self._keys[call] for call in calls}))
+        finally:
+            _loops_calls.reset(tokens[0])
+            _plan.reset(tokens[1])
+            for call in calls:
+                self._keys.pop(call, None)
+
+    def recall(self, name: str) -> Any:
+        """What an earlier attempt passed to `remember`, or None."""
+        return self._records.get(name, {}).get("result")
+
+    async def remember(self, name: str, value: object) -> Any:
+        """Keep a JSON value for later attempts. The first one stands, and is returned."""
+        return self.recall(name) or (await self._store(name, {"result": value}))["result"]
 
     async def step(
         self, ask: Callable[[Turn, Emit[Event]], Awaitable[Step]], turn: Turn, emit: Emit[Event]
@@ -112,9 +142,11 @@ class Journal:
         self._times_asked[key] += 1
         first_time = self._times_asked[key] == 1
         key += str(self._times_asked[key])
-        if record := self._records.get(key) or (first_time and self._plan_for(question)):
+        if first_time and key not in self._records:
+            key = self._plan_for(question) or key
+        _plan.set(key)
+        if record := self._records.get(key):
             step = records.step_from(record["result"])
-            self._replayed_calls.update(step.tool_calls)
             if step.text:
                 await emit(Event("token", {"text": step.text}))
             return step, True
@@ -125,10 +157,10 @@ class Journal:
             raise Problem(409, "conflict", detail, {"retry-after": "1"})
         return step, False
 
-    def _plan_for(self, question: str) -> Record | None:
+    def _plan_for(self, question: str) -> str | None:
         """A step from under another system prompt. Its tools may have run, so it still stands."""
-        same = (each for key, each in self._records.items() if key.startswith(question))
-        return next((each for each in same if each["result"]["tool_calls"]), None)
+        same = (key for key in self._records if key.startswith(question))
+        return next((key for key in same if self._records[key]["result"]["tool_calls"]), None)
 
     async def run_repeatable(self, call: ToolCall, run: Run) -> ToolResult:
         if self._write is None:
@@ -141,11 +173,17 @@ class Journal:
     async def decline(self, call: ToolCall, reason: ToolResult) -> ToolResult:
         """For a call that is not to run. An earlier attempt, under other settings, may have."""
         key, record = self._look_up(call)
-        return await self._settle(key, record, UNKNOWN if key in self._records else reason)
+        if key in self._records:
+            return await self._settle(key, record, UNKNOWN)
+        return await self._settle(key, {**record, "declined": True}, reason)
 
     async def run_once(self, call: ToolCall, run: Run, *, timeout: float) -> ToolResult:
         """Run the tool, unless any attempt has started this call. May raise `RepeatRefused`."""
         key, record = self._look_up(call)
+        if (calls := _loops_calls.get()) is not None:
+            calls.append(call)
+        if "declined" in record:
+            return ToolResult(**record["result"])
         effect = Effect(call)
         if key not in self._records:
             self._refuse_a_changed_plan(call)
@@ -159,11 +197,6 @@ class Journal:
                 await self._store(key, record)  # It changes nothing, and returns what is there.
         effect.result = await self._settle(key, {"claim": "", **self._records[key]}, UNKNOWN)
         return effect.result
-
-    def rewind(self, calls: Iterable[ToolCall]) -> None:
-        """The loop that made these calls has failed. If it is tried again, it replays them."""
-        for call in calls:
-            self._keys.pop(call, None)
 
     async def _claim(
         self, key: str, record: Record, effect: Effect, watching: AsyncExitStack
@@ -190,18 +223,20 @@ class Journal:
 
     def _refuse_a_changed_plan(self, call: ToolCall) -> None:
         """A model that is asked again may word the same refund differently."""
-        if call in self._replayed_calls:
-            return
-        for key in self._records.keys() - self._keys.values():
+        accounted_for = set(self._keys.values()).union(*(keys for _, keys in self._answered))
+        for key in self._records.keys() - accounted_for:
             record = self._records[key]
-            if (record.get("name"), record.get("within")) == (call.name, _within.get()):
+            same_tool = (record.get("name"), record.get("within")) == (call.name, _within.get())
+            same_step = _plan.get() and record.get("plan") == _plan.get()  # It is next in line.
+            if same_tool and not same_step and "declined" not in record:
                 raise RepeatRefused(call.name, "an earlier attempt ran it with other arguments")
 
     def _look_up(self, call: ToolCall) -> tuple[str, Record]:
         if call not in self._keys:
             self._keys[call] = self._next_key(call)
         key = self._keys[call]
-        return key, self._records.get(key) or records.call_record(call, key, _within.get())
+        new = {**records.call_record(call, key, _within.get()), "plan": _plan.get()}
+        return key, self._records.get(key, new)
 
     def _next_key(self, call: ToolCall) -> str:
         taken, previous = set(self._keys.values()), ""

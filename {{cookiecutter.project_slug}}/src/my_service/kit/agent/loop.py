@@ -23,8 +23,8 @@ class Loop:
 
     async def __call__(self, turn: Turn, emit: Emit[Event]) -> Ending:
         journal, messages = current_journal(), self._with_prompt(turn.messages)
-        usage, steps_left, calls = Usage(), self.max_steps, list[ToolCall]()
-        try:
+        usage, steps_left = Usage(), self.max_steps
+        with journal.loop(turn.messages):
             while True:
                 step, replayed = await journal.step(
                     self.ask_model, Turn(messages, turn.options), emit
@@ -32,17 +32,13 @@ class Loop:
                 usage += step.usage
                 if not step.tool_calls:
                     return Ending(step.finish_reason, usage)
-                if not replayed:  # Or lowering the limit would fail the runs that are past it.
+                if not replayed:  # Otherwise a lower limit would fail the runs that are past it.
                     steps_left -= 1
-                if not steps_left:  # Before the tools, whose results no model call would read.
+                if not steps_left:  # Checked before the tools run: no model call would read them.
                     detail = f"no answer after {self.max_steps} model calls"
                     raise Problem(500, "step_limit", detail, {"x-should-retry": "false"})
-                calls += step.tool_calls
                 messages.append(step.as_message())
                 messages += await self._use_tools(step.tool_calls, emit)
-        except BaseException:
-            journal.rewind(calls)  # In case a wrapper tries again, or falls back to another loop.
-            raise
 
     def _with_prompt(self, given: list[Message]) -> list[Message]:
         """Many chat templates allow only one system message, so the client's joins ours."""

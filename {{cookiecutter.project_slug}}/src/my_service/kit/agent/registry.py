@@ -36,6 +36,8 @@ class Tool:
     parameters: dict[str, Any]
     run: Callable[[str, Context], Awaitable[object]]
     """Takes the arguments as the model wrote them."""
+    check: Callable[[str], object] = lambda arguments: None
+    """Raises `ToolError` if `run` would refuse these arguments without doing anything."""
     timeout: float | None = None
     repeatable: bool = False
     cancel_on_disconnect: bool = False
@@ -80,21 +82,24 @@ def _from_function(
             fields[name] = (hints[name], default)
     model = create_model(fn.__name__, __config__=ConfigDict(extra="forbid"), **fields)
 
-    async def run(arguments: str, context: Context) -> object:
+    def parse(arguments: str) -> dict[str, Any]:
         try:
-            values = model.model_validate_json(arguments)
+            return dict(model.model_validate_json(arguments))
         except ValidationError as error:
             if error.error_count() > 100:
                 raise ToolError("invalid arguments: they do not follow the schema") from None
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ToolError(f"invalid arguments: {'; '.join(faults)}") from None
-        return await fn(**vars(values), **dict.fromkeys(injected, context))
+
+    async def run(arguments: str, context: Context) -> object:
+        return await fn(**parse(arguments), **dict.fromkeys(injected, context))
 
     return Tool(
         name=fn.__name__,
         description=description,
         parameters=model.model_json_schema(),
         run=run,
+        check=parse,
         timeout=timeout,
         repeatable=repeatable,
     )

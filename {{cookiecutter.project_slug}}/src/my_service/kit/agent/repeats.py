@@ -40,50 +40,53 @@ class Repeats:
         key = exchange.headers.get(b"idempotency-key", b"").decode("latin-1")
         number = exchange.headers.get(b"x-stainless-retry-count")
         # Most requests never need it, and it costs a pass over all the messages.
-        job = cache(partial(digest, exchange.caller, key, belongs_to, turn.messages))
-        earlier, write = await self._shelf.open(job(), belongs_to) if key else ({}, None)
+        request = cache(partial(digest, exchange.caller, key, belongs_to, turn.messages))
+        job = key and digest(exchange.caller, key)
+        earlier, write = await self._shelf.open(job, belongs_to) if key else ({}, None)
         trusted = (
             number in (None, b"0")
             or bool(key and (self._shelf.shared or earlier))
-            or self._was_harmless(job())
+            or self._was_harmless(request())
         )
-        journal = Journal(key and job(), earlier, write if trusted else None, overlapping=bool(key))
-        journal.watchers.append(partial(self._before_effect, job, trusted))
+        journal = Journal(job, earlier, write if trusted else None, overlapping=bool(key))
+        if key and await journal.remember("request", request()) != request():
+            raise Problem(422, "invalid_request", "that Idempotency-Key had another body")
+        journal.watchers.append(partial(self._before_effect, request, trusted))
         exchange.amend_problem = partial(_after_effects, journal)
         try:
             with journal.active():
                 yield
         except BaseException:
             if trusted and number is not None and not journal.effects:
-                self._note_harmless(job())
+                self._note_harmless(request())
             raise
 
     @asynccontextmanager
     async def _before_effect(
-        self, job: Callable[[], str], trusted: bool, effect: Effect
+        self, request: Callable[[], str], trusted: bool, effect: Effect
     ) -> AsyncIterator[None]:
         if not trusted:
             because = "this is a retry, and an earlier attempt may have run it"
             raise RepeatRefused(effect.call.name, because)
         if self._harmless:  # An identical request's failure must not vouch for this one's retry.
-            self._harmless.pop(job(), None)
+            self._harmless.pop(request(), None)
         yield
 
-    def _note_harmless(self, job: str) -> None:
+    def _note_harmless(self, request: str) -> None:
         now = anyio.current_time()
-        self._harmless[job] = [*self._unexpired(job), now + _RETRY_ARRIVES_WITHIN]
+        self._harmless[request] = [*self._unexpired(request), now + _RETRY_ARRIVES_WITHIN]
         while self._harmless[oldest := next(iter(self._harmless))][-1] < now:
             del self._harmless[oldest]
 
-    def _was_harmless(self, job: str) -> bool:
+    def _was_harmless(self, request: str) -> bool:
         """Each harmless failure vouches for one retry."""
-        vouchers = self._unexpired(job)
+        vouchers = self._unexpired(request)
         if vouchers[1:]:
-            self._harmless[job] = vouchers[1:]
+            self._harmless[request] = vouchers[1:]
         return bool(vouchers)
 
-    def _unexpired(self, job: str) -> list[float]:
-        return [due for due in self._harmless.pop(job, ()) if due > anyio.current_time()]
+    def _unexpired(self, request: str) -> list[float]:
+        return [due for due in self._harmless.pop(request, ()) if due > anyio.current_time()]
 
 
 def _after_effects(journal: Journal, problem: Problem) -> Problem:

@@ -59,6 +59,11 @@ class Toolbox:
         run = partial(self._result, tool, call.arguments)
         if tool.repeatable:
             return await journal.run_repeatable(call, run)
+        try:
+            tool.check(call.arguments)
+        except Exception as error:  # It has not started, so it must not count as an effect.
+            text = _explain(error, replace(tool, repeatable=True))[1]
+            return await journal.decline(call, ToolResult("failed", self._cut(text)))
         await stop_if_late()
         once = partial(journal.run_once, call, run, timeout=self._timeout_of(tool))
         return await (once() if tool.cancel_on_disconnect else run_to_end(once))
@@ -116,5 +121,7 @@ def _explain(error: Exception, tool: Tool) -> tuple[Outcome, str]:
     text = f"Error ({problem.code}): {problem.detail}{'' if tool.repeatable else _MAY_HAVE_WORKED}"
     if isinstance(error, CallTimeout):
         return "timed_out", text
-    got_no_verdict = isinstance(error, UpstreamError) and error.status is None
-    return "unknown" if got_no_verdict and not tool.repeatable else "failed", text
+    # Only a refusal shows that nothing happened. A gateway's 504, or a bug, can follow a commit.
+    status = error.status if isinstance(error, UpstreamError) else problem.status
+    refused = status is not None and 400 <= status < 500
+    return "failed" if refused or tool.repeatable else "unknown", text

@@ -24,7 +24,7 @@ def _check_url(value: str) -> str:
 
 
 # How shells, Kubernetes, Windows, templates, examples and secret managers stand in for a value.
-_STAND_IN = re.compile(r".*(\$\{|\$\(|\{\{).*|\$[A-Za-z_]\w*|%\w+%|<.*>|(op|vault|env)://.*")
+_STAND_IN = re.compile(r".*(\$\{|\$\(|\{\{).*|\$[A-Za-z_].*|%\w+%|<.*>|(op|vault|env)://.*")
 
 
 def _check_key(key: SecretStr) -> SecretStr:

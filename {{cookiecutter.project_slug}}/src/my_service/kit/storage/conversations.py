@@ -121,6 +121,16 @@ def begin_turn(
     return int(row.turns)
 
 
+def resume_turn(
+    connection: sa.Connection, owner: str, identifier: str, holder: str, replica: str
+) -> None:
+    """Like `begin_turn`, for another attempt at a question that is stored already."""
+    free = conversations.update().where(c.id == identifier, c.owner == owner, c.holder.is_(None))
+    if not connection.execute(free.values(holder=holder, replica=replica)).rowcount:
+        _require(connection, owner, identifier)
+        raise Busy
+
+
 def position_held(connection: sa.Connection, identifier: str, holder: str) -> int | None:
     """The position of `holder`'s turn, or None if that turn has ended."""
     query: sa.Select[int] = sa.select(c.turns).where(c.id == identifier, c.holder == holder)
@@ -140,12 +150,13 @@ def end_turn(
     identifier: str,
     holder: str,
     replies: list[Message] | None = None,
+    position: int | None = None,
 ) -> bool:
-    """Store the replies, if there are any. Returns false if the turn is no longer `holder`'s."""
-    position = connection.scalar(_RELEASE, {"key": identifier, "who": holder})
-    if position is not None and replies:
-        _store_replies(connection, identifier, position, replies)
-    return position is not None
+    """Store any replies, by default in the last turn. False if `holder` has lost its turn."""
+    last = connection.scalar(_RELEASE, {"key": identifier, "who": holder})
+    if last is not None and replies:
+        _store_replies(connection, identifier, position or last, replies)
+    return last is not None
 
 
 def _store_replies(

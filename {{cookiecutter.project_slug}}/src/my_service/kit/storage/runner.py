@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -32,6 +33,8 @@ _WRITE_EVERY = 0.05  # Tokens that arrive within this time share a row and a com
 _CHECK_EVERY = 0.2
 
 Ending = Problem | dict[str, Any]
+
+_in_an_effect: ContextVar[bool] = ContextVar("in_an_effect", default=False)
 
 
 class Runner:
@@ -133,13 +136,15 @@ class Runner:
     @asynccontextmanager
     async def _unless_stopping(self, identifier: str, effect: Effect) -> AsyncIterator[None]:
         """A tool that started now might be cut. The replica that takes the run over can run it."""
-        if self.drain.draining:
+        if self.drain.draining and not _in_an_effect.get():  # One that has started needs its parts.
             self.parked.add(identifier)
             await anyio.sleep_forever()
         self._effects += 1
+        token = _in_an_effect.set(True)
         try:
             yield
         finally:
+            _in_an_effect.reset(token)
             self._effects -= 1
 
     async def wait_for_effects(self) -> None:

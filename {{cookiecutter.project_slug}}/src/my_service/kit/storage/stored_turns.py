@@ -43,11 +43,12 @@ class StoredTurns:
             current_journal().watchers.append(partial(transcript.saving, save))
             end = partial(run, conversations.end_turn, identifier, holder)
             try:
+                await current_journal().remember("position", position)
                 ending = await agent(Turn(messages, turn.options), transcript)
-                stored = await end(transcript.replies())
+                stored = await end(transcript.replies(), position)
             except BaseException:
                 with bounded_cleanup(0.5, "a turn"), suppress(Unavailable):
-                    await end(transcript.so_far())
+                    await end(transcript.so_far(), position)
                 raise
             if not stored:
                 raise _lost_its_place()
@@ -68,16 +69,22 @@ class StoredTurns:
     async def _begin(
         self, owner: str, identifier: str, holder: str, asked: list[Message]
     ) -> tuple[int, list[Message]]:
+        # A repeat with the same Idempotency-Key is the same turn, with the same history before it.
+        resumed: int | None = current_journal().recall("position")
+
         def begin(connection: sa.Connection) -> tuple[int, list[Message]]:
-            position = conversations.begin_turn(
-                connection,
-                owner=owner,
-                identifier=identifier,
-                asked=asked,
-                holder=holder,
-                replica=self.replica,
-                max_bytes=self.max_bytes,
-            )
+            if position := resumed:
+                conversations.resume_turn(connection, owner, identifier, holder, self.replica)
+            else:
+                position = conversations.begin_turn(
+                    connection,
+                    owner=owner,
+                    identifier=identifier,
+                    asked=asked,
+                    holder=holder,
+                    replica=self.replica,
+                    max_bytes=self.max_bytes,
+                )
             earlier = conversations.history(connection, identifier, position)
             return position, conversations.continued(earlier, asked)
 

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware  # noqa: TID251
-from starlette.routing import Mount
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .exchange import exchange_of
+from .route_rules import app_mounted_at
 
 
 def keep_cut_replies_cut(app: Starlette) -> None:
@@ -21,8 +23,8 @@ def keep_cut_replies_cut(app: Starlette) -> None:
 
     def build_with_guards() -> ASGIApp:
         for route in app.routes:
-            if isinstance(route, Mount) and isinstance(route.app, Starlette):
-                keep_cut_replies_cut(route.app)
+            if isinstance(mounted := app_mounted_at(route), Starlette):
+                keep_cut_replies_cut(mounted)
         given = app.user_middleware
         app.user_middleware = [layer for each in given for layer in _guarded(each)]
         try:
@@ -56,6 +58,9 @@ class _NoteCut:
 
         async def watch(message: Message) -> None:
             nonlocal unfinished
+            if message["type"] == "http.response.start" and "exchange" in scope:
+                # The middleware may sit on this message, but the handler has returned.
+                await exchange_of(scope).handler_has_returned()
             unfinished = message["type"] == "http.response.start" or message.get("more_body", False)
             await send(message)
 

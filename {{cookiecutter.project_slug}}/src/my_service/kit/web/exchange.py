@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 import anyio
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -130,8 +130,16 @@ class Exchange:
                 self._listeners -= 1
         return {"type": "http.disconnect"}
 
+    async def handler_has_returned(self) -> None:
+        """From now on, a client that leaves stops only the reply."""
+        await checkpoint_if_cancelled()
+        self.departure.spare_handler()
+
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
+            # A `def` handler returns even when it has been cancelled. Its dependencies will roll
+            # back, so its success must not go out.
+            await checkpoint_if_cancelled()
             self.status = message["status"]
             if self._listeners or b"content-length" in dict(message.get("headers", ())):
                 self.departure.spare_handler()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fastapi.routing import iter_route_contexts
-from starlette.routing import BaseRoute, Match
+from starlette.applications import Starlette
+from starlette.routing import BaseRoute, Host, Match, Mount, Router
 from starlette.types import Scope
 
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
@@ -48,7 +49,15 @@ def _endpoint_for(routes: Sequence[BaseRoute], scope: Scope) -> object:
     for route in iter_route_contexts(routes):
         match, found = route.matches(scope)
         if match is Match.FULL:
-            if mounted := getattr(route, "routes", None):
-                return _endpoint_for(mounted, {**scope, **found})
+            if (mounted := app_mounted_at(route.original_route)) is not None:
+                return _endpoint_for(mounted.routes, {**scope, **found})
             return found.get("endpoint")
     return None
+
+
+def app_mounted_at(route: BaseRoute) -> Starlette | Router | None:
+    """It looks through middleware, which by convention keeps what it wraps in `app`."""
+    app: object = route.app if isinstance(route, Mount | Host) else None
+    while not (app is None or isinstance(app, Starlette | Router)):
+        app = getattr(app, "app", None)
+    return app

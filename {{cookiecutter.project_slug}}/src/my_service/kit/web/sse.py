@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -120,6 +121,7 @@ class EventStream(Response):
     ) -> None:
         self._last_write = time.monotonic()
         if not self._started:
+            await checkpoint_if_cancelled()  # Not in `send`, once the stream counts as started.
             self._started = True
             exchange.encode_error = self.encode_error
             start = {"status": self.status_code, "headers": self.raw_headers}

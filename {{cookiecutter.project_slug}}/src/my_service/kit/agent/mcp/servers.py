@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import anyio
 import httpx2
@@ -131,11 +132,12 @@ class Connection:
             description=remote.description or "",
             parameters=remote.input_schema,
             run=partial(self._call, remote.name),
+            check=self._prepare,
             timeout=self._timeout,
             cancel_on_disconnect=True,  # Through the protocol, so the server decides what stops.
         )
 
-    async def _call(self, name: str, arguments: str, context: Context) -> str:
+    def _prepare(self, arguments: str) -> tuple[Client, dict[str, Any]]:
         try:
             values = from_json(arguments)
         except ValueError:
@@ -144,8 +146,12 @@ class Connection:
             raise ToolError("invalid arguments: expected a JSON object")
         if self._client is None:
             raise ToolError(f"the MCP server {self._name} is unavailable")
+        return self._client, values
+
+    async def _call(self, name: str, arguments: str, context: Context) -> str:
+        client, values = self._prepare(arguments)
         try:
-            result = await self._client.call_tool(name, values)
+            result = await client.call_tool(name, values)
         except MCPError as error:
             self._doubt.set()  # Check on the server now: it may have died.
             # A refusal of the call is the model's to read. A transport's words may hold the URL.
@@ -174,7 +180,8 @@ class Connection:
 async def open_servers(path: Path, timeout: float, stop: Stop) -> AsyncIterator[dict[str, Tool]]:
     """Yield the servers' tools. The dict stays up to date as servers come, go and change."""
     # The SDK's own log lines quote what servers send. Ours say which server failed, and how.
-    logging.getLogger("mcp").setLevel(logging.CRITICAL)
+    for logger in ("mcp", "client"):
+        logging.getLogger(logger).setLevel(logging.CRITICAL)
     configs = await anyio.to_thread.run_sync(read_config, path)
     tools: dict[str, Tool] = {}
     connections = {name: Connection(name, each, timeout, tools) for name, each in configs.items()}

@@ -1,0 +1,58 @@
+import pytest
+
+from my_service.kit.agent.contract import ToolResult, Turn, Usage
+from my_service.kit.agent.deltas import Step, ToolCall
+from my_service.kit.agent.journal import Journal, RepeatRefused
+from my_service.kit.agent.shelf import MemoryShelf
+
+pytestmark = pytest.mark.anyio
+
+
+class Job:
+    def __init__(self):
+        self.shelf, self.refunds = MemoryShelf(), []
+
+    async def journal(self):
+        return Journal("job", *await self.shelf.open("job", None))
+
+    async def loop(self, journal, question, orders, reach=slice(None)):
+        """The model plans these refunds, and the attempt gets as far as running some of them."""
+
+        async def ask(turn, emit):
+            return Step("", [ToolCall(each, "refund", each) for each in orders], "stop", Usage())
+
+        messages = [{"role": "user", "content": question}]
+        with journal.loop(messages):
+            step, _ = await journal.step(ask, Turn(messages), None)
+            for call in step.tool_calls[reach]:
+
+                async def refund(key, order=call.arguments):
+                    self.refunds.append(order)
+                    return ToolResult("done", "")
+
+                await journal.run_once(call, refund, timeout=1)
+
+
+async def test_a_reworded_call_stays_refused_when_its_step_is_replayed():
+    job = Job()
+    await job.loop(await job.journal(), "first", ["7"])
+    for _ in range(2):
+        with pytest.raises(RepeatRefused):
+            await job.loop(await job.journal(), "second", ["#7"])
+    assert job.refunds == ["7"]
+
+
+async def test_a_step_that_was_half_done_is_completed():
+    job = Job()
+    await job.loop(await job.journal(), "q", ["7", "8"], reach=slice(1, None))
+    await job.loop(await job.journal(), "q", ["7", "8"])
+    assert job.refunds == ["8", "7"]
+
+
+async def test_a_second_loop_may_add_effects_only_if_it_has_another_question():
+    job, journal = Job(), Journal()
+    await job.loop(journal, "first", ["7"])
+    await job.loop(journal, "second", ["7", "8"])
+    with pytest.raises(RepeatRefused):
+        await job.loop(journal, "second", ["#8"])
+    assert job.refunds == ["7", "8"]

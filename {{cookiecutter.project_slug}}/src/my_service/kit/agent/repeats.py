@@ -52,7 +52,7 @@ class Repeats:
         if key and await journal.remember("request", request()) != request():
             raise Problem(422, "invalid_request", "that Idempotency-Key had another body")
         journal.watchers.append(partial(self._before_effect, request, trusted))
-        exchange.amend_problem = partial(_after_effects, journal)
+        exchange.explain_failures(partial(_after_effects, journal))
         try:
             with journal.active():
                 yield

@@ -6,6 +6,8 @@ import ipaddress
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 
+from starlette.types import Scope
+
 from ..problems import Problem
 
 
@@ -33,12 +35,12 @@ class Access:
         self._any_host = any_host or bool(self._digests)
         self._public = frozenset(public)
 
-    def check(self, path: str, headers: Mapping[bytes, bytes]) -> str:
+    def check(self, scope: Scope, headers: Mapping[bytes, bytes]) -> str:
         """Return a stable id for the caller's key (empty without one), or raise `Problem`."""
-        # A page can point its own DNS name at 127.0.0.1, but it cannot fake this header.
-        if not self._any_host and not is_loopback(headers.get(b"host", b"").decode("latin-1")):
-            raise Problem(403, "forbidden", "without API keys, only loopback names are served")
-        if path in self._public:
+        if not self._any_host and not _is_local(scope, headers):
+            detail = "without APP_API_KEYS, only loopback addresses and names are served"
+            raise Problem(403, "forbidden", detail)
+        if scope["path"] in self._public:
             return ""
         if self._digests:
             return self._identify(headers.get(b"authorization", b""))
@@ -54,6 +56,25 @@ class Access:
             challenge = {"www-authenticate": "Bearer"}
             raise Problem(401, "unauthorized", "a valid bearer key is required", challenge)
         return digest.hex()
+
+
+def _is_local(scope: Scope, headers: Mapping[bytes, bytes]) -> bool:
+    host = headers.get(b"host", b"").decode("latin-1")
+    address, port = scope.get("server") or ("", None)
+    if address == host.partition(":")[0] and address and not _is_an_ip_address(address):
+        return True  # A test client, in this process. A real socket's address is never a name.
+    if port is not None and not is_loopback(address):  # As with `uvicorn --host 0.0.0.0`.
+        return False
+    # A web page can point its own DNS name at 127.0.0.1, but it cannot fake the Host header.
+    return is_loopback(host)
+
+
+def _is_an_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _is_cross_site(headers: Mapping[bytes, bytes]) -> bool:

@@ -1,4 +1,8 @@
-"""One request and its reply, as the layer between the server and the app sees them."""
+"""One request and its reply, as the layer between the server and the app sees them.
+
+Other layers read an `Exchange` and call its methods. Only this file assigns to it. Every error,
+whoever catches it, reaches the client through `Exchange.fail`.
+"""
 
 import os
 import re
@@ -8,23 +12,27 @@ import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from pydantic_core import to_json
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..concurrency.cleanup import bounded_cleanup
-from ..concurrency.deadlines import Deadline
+from ..concurrency.deadlines import Deadline, budget
 from ..concurrency.drain import Drain
 from ..problems import Problem, ProblemBody
+from .access import Access
 from .departure import Departure
 from .problems import MEDIA_TYPE
-from .upload import Upload
+from .upload import Upload, too_large
 
-# For a server with no send timeout of its own: a stalled client must not hold the last word.
-LAST_WORD_TIMEOUT = 30
-
+# An error reply is sent outside the budget. On a server with no send timeout of its own, a client
+# that has stopped reading could otherwise hold the request for ever.
+_LAST_WORD_TIMEOUT = 30
+# These come from outside a handler, which may have got anywhere in its work.
+_INTERRUPTIONS = ("budget_exceeded", "shutting_down")
 _REQUEST_ID = re.compile(rb"[\w.:=-]{1,128}")
 # Closing on an unread upload resets the connection, and the client may lose the reply.
 _UPLOAD_GRACE = 1.0
-# Cancelled work answers for itself once it has cleaned up, unless a side effect keeps it longer.
+# At a caller's deadline, cancelled work gets this long to clean up and send the error itself. If a
+# side effect keeps it for longer, the error is sent without waiting.
 _UNWINDING = 0.25
 # Under 2.4, Starlette's streams would wait for `send` to raise. Ours reports through `receive`.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
@@ -40,6 +48,7 @@ class Exchange:
         drain: Drain,
         heartbeat: float,
         max_body_bytes: int,
+        format_problem: Callable[[ProblemBody], object] | None,
     ) -> None:
         self.departure = Departure(scope)
         self.upload = Upload(receive, max_body_bytes)
@@ -55,13 +64,10 @@ class Exchange:
         self.problem: Problem | None = None
         self.finished = False
         """Whether the app has sent the end of its reply, even if nobody was left to read it."""
-        self.budget: Deadline | None = None
-        """Set once the request is admitted."""
-        self.encode_error: Callable[[ProblemBody], bytes] | None = None
-        """Set by a streaming response: how to report an error once the status has gone out."""
-        self.format_problem: Callable[[ProblemBody], object] = lambda problem: problem
-        self.amend_problem: Callable[[Problem], Problem] = lambda problem: problem
-        """Set by a route that knows more about a failure, such as what had already been done."""
+        self._budget: Deadline | None = None
+        self._encode_error: Callable[[ProblemBody], bytes] | None = None
+        self._explain: Callable[[Problem], Problem] | None = None
+        self._format_problem = format_problem
         self._send, self._drain = send, drain
         self._body_was_read = self._sending = self._answered_at_deadline = False
         self._listeners = 0
@@ -74,8 +80,30 @@ class Exchange:
 
     def close(self) -> None:
         """Break the reference cycles, or the request's body waits for the garbage collector."""
-        del self.scope["exchange"], self.amend_problem
-        self.encode_error = None
+        del self.scope["exchange"]
+        self._encode_error = self._explain = None
+
+    def identify(self, access: Access) -> None:
+        """Set `caller`, or raise the `Problem` that refuses the request."""
+        self.caller = access.check(self.scope, self.headers)
+
+    async def run(self, app: ASGIApp, seconds: float) -> None:
+        """Run the app as one unit of work with this budget. Raises whatever stopped it."""
+        departure = self.departure
+        with self._drain.admit(), budget(seconds, "the request") as self._budget, departure.handler:
+            await app(self.scope, self.receive, self.send)
+        if departure.handler.cancelled_caught and self.upload.too_large:
+            raise too_large(self.upload.max_bytes)
+        if departure.handler.cancelled_caught or (departure.happened and not self.finished):
+            raise departure.as_problem()
+
+    def begin_events(self, encode_error: Callable[[ProblemBody], bytes]) -> None:
+        """The reply is a stream of events, so an error can still be sent after its status."""
+        self._encode_error = encode_error
+
+    def explain_failures(self, explain: Callable[[Problem], Problem]) -> None:
+        """For a route that can add to any failure, such as what it had already done."""
+        self._explain = explain
 
     async def listen(self) -> None:
         await self.upload.listen(lambda: self._depart(disconnected=True))
@@ -90,13 +118,13 @@ class Exchange:
         self._depart(disconnected=False)
         if self.departure.safe_to_cancel:
             await anyio.sleep(_UNWINDING)
-        whole_or_plain = self.finished or (self.status is not None and self.encode_error is None)
-        if self._sending or whole_or_plain:
+        has_begun = self.status is not None
+        if self.finished or self._sending or (has_begun and self._encode_error is None):
             return  # The reply is on its way, and has no room for an error.
         self._answered_at_deadline = True
-        problem = self.warn_of_write(self.departure.as_problem())
-        with bounded_cleanup(LAST_WORD_TIMEOUT, "a reply"):
-            await self._tell(self.amend_problem(problem), self._transmit)
+        problem = self._for_client(self.departure.as_problem())
+        with bounded_cleanup(_LAST_WORD_TIMEOUT, "a reply"):
+            await self._tell(problem, self._transmit, has_begun)
 
     def _depart(self, *, disconnected: bool) -> None:
         self._over.set()
@@ -110,8 +138,8 @@ class Exchange:
 
     def _restart_budget(self) -> None:
         """Background tasks run after the reply, and get a whole budget of their own."""
-        if self.budget is not None:
-            self.budget.restart()
+        if self._budget is not None:
+            self._budget.restart()
 
     async def receive(self) -> Message:
         if not self._body_was_read:
@@ -182,37 +210,48 @@ class Exchange:
     def is_writing(self) -> bool:
         """Whether a handler that is not safe to cancel has what it needs to start."""
         has_it_all = self.upload.complete or not self.has_body
-        return self.budget is not None and has_it_all and not self.departure.safe_to_cancel
+        return self._budget is not None and has_it_all and not self.departure.safe_to_cancel
 
-    def warn_of_write(self, problem: Problem) -> Problem:
-        """For a problem that comes from outside the handler, so that its progress is unknown."""
-        return problem.not_to_retry("It may have taken effect.") if self.is_writing else problem
+    @property
+    def has_more_to_say(self) -> bool:
+        """Whether a route would add to an error reply, so that no other handler may send one."""
+        crash = Problem(500, "internal", "")
+        return self._for_client(crash) is not crash
 
-    def record(self, problem: Problem) -> Problem:
-        """Make it the request's outcome, and return what the client is to be told."""
-        self.problem = self.amend_problem(problem)
-        return self.problem
+    async def fail(self, problem: Problem, send: Send | None = None) -> None:
+        """Make this the request's outcome, and tell the client in whichever way is still open.
 
-    async def fail(self, problem: Problem) -> None:
-        """Tell the client in whichever way is still open: a status, or a last event."""
-        told = self.record(problem)
+        Code inside the app passes its own `send`, so that the reply goes through the middleware.
+        """
+        self.record(problem)
         if not self.finished:
-            await self._tell(told, self.send)
+            has_begun = (self.status if send is None else self._encode_error) is not None
+            await self._tell(self._for_client(problem), send or self._send_in_time, has_begun)
 
-    async def _tell(self, problem: Problem, send: Send) -> None:
-        if self.status is None:
-            await self._render(problem)(self.scope, self.receive, send)
-        elif self.encode_error is not None:
-            last = self.encode_error(problem.body(self.request_id))
-            await send({"type": "http.response.body", "body": last})
+    def record(self, problem: Problem) -> None:
+        """Make this the request's outcome, when the app's own handler sends the reply."""
+        self.problem = self._for_client(problem)
+
+    def _for_client(self, problem: Problem) -> Problem:
+        if problem.code in _INTERRUPTIONS and self.is_writing:
+            problem = problem.not_to_retry("It may have taken effect.")
+        return problem if self._explain is None else self._explain(problem)
+
+    async def _send_in_time(self, message: Message) -> None:
+        with anyio.move_on_after(_LAST_WORD_TIMEOUT):
+            await self.send(message)
+
+    async def _tell(self, problem: Problem, send: Send, has_begun: bool) -> None:
+        body = problem.body(self.request_id)
+        if not has_begun:
+            shaped = body if self._format_problem is None else self._format_problem(body)
+            reply = Response(
+                to_json(shaped, fallback=str), problem.status, problem.headers, MEDIA_TYPE
+            )
+            await reply(self.scope, self.receive, send)
+        elif self._encode_error is not None:
+            await send({"type": "http.response.body", "body": self._encode_error(body)})
         # Otherwise the body stays unfinished, so that the client cannot take it for whole.
-
-    def response(self, problem: Problem) -> Response:
-        return self._render(self.record(problem))
-
-    def _render(self, problem: Problem) -> Response:
-        body = to_json(self.format_problem(problem.body(self.request_id)), fallback=str)
-        return Response(body, problem.status, problem.headers, MEDIA_TYPE)
 
 
 def exchange_of(scope: Scope) -> Exchange:

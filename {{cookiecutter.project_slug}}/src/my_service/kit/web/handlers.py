@@ -7,9 +7,10 @@ from fastapi.exception_handlers import (
 )
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from ..concurrency.unwrap import unwrap_single
-from ..problems import report, worst_leaf
+from ..problems import Problem, report, worst_leaf
 from .exchange import exchange_of
 
 
@@ -45,4 +46,13 @@ async def _unwrap(request: Request, group: Exception) -> Response:
 async def _as_problem(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code < 400:
         return Response(status_code=error.status_code, headers=error.headers)
-    return exchange_of(request.scope).response(report(error))
+    return _ProblemReply(report(error))
+
+
+class _ProblemReply(Response):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(status_code=problem.status)
+        self._problem = problem
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await exchange_of(scope).fail(self._problem, send)

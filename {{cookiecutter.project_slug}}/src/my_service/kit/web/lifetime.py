@@ -10,50 +10,70 @@ from anyio.abc import TaskGroup
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..concurrency.deadlines import BudgetExceeded, budget
+from ..concurrency.deadlines import BudgetExceeded
 from ..concurrency.drain import Drain, ShuttingDown
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..context import request_id
-from ..problems import Problem, ProblemBody, report
+from ..problems import Problem, ProblemBody, known_problem, report
 from .access import Access
 from .cut_replies import keep_cut_replies_cut
-from .exchange import LAST_WORD_TIMEOUT, Exchange
+from .exchange import Exchange
 from .handlers import add_handlers, has_catch_all
+from .sse import StreamFailed
 from .upload import too_large
 
 log = logging.getLogger(__name__)
 
+CRASH_IS_LOGGED = "crash_is_logged"
+"""Set in the scope when a crash is raised on, so that our own server does not log it again."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
+    """What `protect` applies to every request. Durations are seconds."""
+
     budget: float = 120
+    """For one request, upload included. Its background tasks get as much again."""
     heartbeat: float = 10
+    """How long an `EventStream` may be silent before it sends a comment."""
     max_body_bytes: int = 8 * 1024 * 1024
     drain: Drain = field(default_factory=Drain)
+    """Limits the requests in flight, and lets shutdown wait for them and cancel them."""
     access: Access | None = None
+    """Who may call. With None, anyone."""
     probes: Collection[str] = ()
     """Paths that are never shed, drained or passed to `on_end`."""
     problem_formats: Mapping[str, Callable[[ProblemBody], object]] = field(default_factory=dict)
     """For paths whose clients look for an error in a shape of their own."""
     on_end: Callable[[Exchange], object] = lambda exchange: None
+    """Called once for each request, when all its work has ended. It must not block."""
 
 
-def protect(app: FastAPI, rules: Rules | None = None) -> None:
-    """Apply the rules to every route of the app, present and future."""
-    app.add_middleware(RequestLifetime, rules=rules or Rules())
+def protect(app: FastAPI, rules: Rules | Callable[[Scope], Rules] | None = None) -> None:
+    """Apply the rules to every HTTP route of the app, present and future. Call it before it runs.
+
+    Each request gets a budget, and a 504 when that is spent. A client that leaves cancels a read
+    or a stream, and a write runs to its end: see `route_rules`. A task group's lone error reaches
+    your exception handlers bare. Errors that you do not handle become RFC 9457 problems, and a
+    crash is then raised on to the server, or into your test.
+
+    Pass a function in place of `rules` if they are not known until the lifespan has run.
+    """
+    given = rules or Rules()
+    app.add_middleware(RequestLifetime, rules=given)
     add_handlers(app)
     keep_cut_replies_cut(app)
 
 
 class RequestLifetime:
-    def __init__(self, app: ASGIApp, rules: Rules) -> None:
+    def __init__(self, app: ASGIApp, rules: Rules | Callable[[Scope], Rules]) -> None:
         self._app, self._rules = app, rules
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        rules = self._rules
+        rules = self._rules if isinstance(self._rules, Rules) else self._rules(scope)
         exchange = Exchange(
             scope,
             receive,
@@ -61,18 +81,19 @@ class RequestLifetime:
             drain=rules.drain,
             heartbeat=rules.heartbeat,
             max_body_bytes=rules.max_body_bytes,
+            format_problem=rules.problem_formats.get(scope["path"]),
         )
-        exchange.format_problem = rules.problem_formats.get(scope["path"], exchange.format_problem)
         token = request_id.set(exchange.request_id)
         try:
             if rules.drain.full and not exchange.has_body:
-                await self._answer(exchange, None)  # A refusal, at the least cost: no listener.
+                # It will be refused at once. Under overload, starting a listener costs too much.
+                await self._answer(exchange, rules, None)
                 return
             with unwrap_single():
                 async with anyio.create_task_group() as group:
                     group.start_soon(exchange.listen)
-                    await self._answer(exchange, group)
-                    # After a whole reply the server ends the listener, which costs less.
+                    await self._answer(exchange, rules, group)
+                    # After a whole reply the server ends the listener, which is cheaper than this.
                     if not exchange.finished or exchange.departure.deadline < math.inf:
                         group.cancel_scope.cancel()
         finally:
@@ -81,50 +102,45 @@ class RequestLifetime:
             exchange.close()
             request_id.reset(token)
 
-    async def _answer(self, exchange: Exchange, group: TaskGroup | None) -> None:
+    async def _answer(self, exchange: Exchange, rules: Rules, group: TaskGroup | None) -> None:
         try:
             with stray_cancellation_fails():
-                await self._run(exchange, group)
+                await self._run(exchange, rules, group)
+        except StreamFailed as failed:
+            await _fail(exchange, failed.error)
         except Exception as error:
-            problem = report(error)
-            if isinstance(error, BudgetExceeded | ShuttingDown):
-                _log_if_work_is_lost(exchange, error)
-                problem = exchange.warn_of_write(problem)
-            exchange.upload.discard()
-            crash_is_wanted = problem.code == "internal" and has_catch_all(exchange.scope["app"])
-            # The app's own handler may answer for a crash, unless the route has more to say.
-            if not crash_is_wanted or exchange.record(problem) is not problem:
-                # This is outside the scopes that were cancelled, so it needs no shield.
-                with anyio.move_on_after(LAST_WORD_TIMEOUT):
-                    await exchange.fail(problem)
-            if crash_is_wanted:
-                raise
+            await _fail(exchange, error)
 
-    async def _run(self, exchange: Exchange, group: TaskGroup | None) -> None:
-        rules, scope, departure = self._rules, exchange.scope, exchange.departure
+    async def _run(self, exchange: Exchange, rules: Rules, group: TaskGroup | None) -> None:
         if rules.access is not None:
-            exchange.caller = rules.access.check(scope["path"], exchange.headers)
-        if scope["path"] in rules.probes:
+            exchange.identify(rules.access)
+        if exchange.scope["path"] in rules.probes:
             exchange.upload.discard()
-            await self._app(scope, exchange.receive, exchange.send)
+            await self._app(exchange.scope, exchange.receive, exchange.send)
             return
         if int(exchange.headers.get(b"content-length", 0)) > rules.max_body_bytes:
             raise too_large(rules.max_body_bytes)
         if (seconds := _callers_deadline(exchange)) < rules.budget and group is not None:
-            departure.expect_after(seconds)
+            exchange.departure.expect_after(seconds)
             group.start_soon(exchange.keep_callers_deadline)
+        await exchange.run(self._app, rules.budget)
 
-        with (
-            rules.drain.admit(),
-            budget(rules.budget, "the request") as exchange.budget,
-            departure.handler,
-        ):
-            await self._app(scope, exchange.receive, exchange.send)
 
-        if departure.handler.cancelled_caught and exchange.upload.too_large:
-            raise too_large(rules.max_body_bytes)
-        if departure.handler.cancelled_caught or (departure.happened and not exchange.finished):
-            raise departure.as_problem()
+async def _fail(exchange: Exchange, error: Exception) -> None:
+    """This runs outside the scopes that were cancelled, so it can still send."""
+    problem = report(error)
+    if isinstance(error, BudgetExceeded | ShuttingDown):
+        _log_if_work_is_lost(exchange, error)
+    exchange.upload.discard()
+    is_crash = problem.code == "internal" and known_problem(error) is None
+    unanswered = exchange.status is None and not exchange.has_more_to_say
+    if is_crash and unanswered and has_catch_all(exchange.scope["app"]):
+        exchange.record(problem)
+    else:
+        await exchange.fail(problem)
+    if is_crash:
+        exchange.scope[CRASH_IS_LOGGED] = True
+        raise error
 
 
 def _log_if_work_is_lost(exchange: Exchange, cause: Exception) -> None:

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from ..concurrency.deadlines import paused_call_timeouts
 from ..concurrency.streams import Emit, Producer, open_stream
 from ..events import Event
-from ..problems import Problem, ProblemBody, report
+from ..problems import ProblemBody
 from .exchange import Exchange, exchange_of
 
 _BUFFER = 256
@@ -26,12 +26,24 @@ _BUFFER = 256
 OPENAPI_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
 
-class EventStream(Response):
-    """Send what `produce(emit)` emits, then `done` with whatever it returns.
+class StreamFailed(Exception):
+    """Carries an error past FastAPI's handlers, which cannot answer once the status has gone."""
 
-    The status waits for the first event or heartbeat, so an early failure gets a real one.
-    A client that leaves cancels the producer, whatever the request's method.
-    Override the `encode` methods for another wire format.
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class EventStream(Response):
+    """A response that sends what `produce(emit)` emits, then `done` with whatever it returns.
+
+    If the producer raises, the last event is `error`. The status waits for the first event or
+    heartbeat, so an earlier failure gets a real status, from your exception handlers as usual.
+
+    `emit` waits while the client is behind, and the clocks of enclosing `call_timeout`s stop
+    meanwhile. A client that leaves cancels the producer, whatever the request's method, so put
+    any write inside it in `run_to_end`.
+
+    It needs `protect`. Override the `encode` methods for another wire format.
     """
 
     media_type = "text/event-stream"
@@ -71,32 +83,24 @@ class EventStream(Response):
             if not producer.cancelled_caught:
                 await self._write(exchange, send, self.encode_done(result), more=False)
         except Exception as error:
-            if not self._started:
-                raise
-            await self._end_with(report(error), exchange, send)
-            return
-        if producer.cancelled_caught:
-            problem = exchange.warn_of_write(exchange.departure.as_problem())
-            await self._end_with(problem, exchange, send)
+            if self._started:
+                raise StreamFailed(error) from error
+            raise
+        if producer.cancelled_caught:  # End the reply here, so that what follows it still runs.
+            await exchange.fail(exchange.departure.as_problem(), send)
         if self.background is not None:
             await self.background()
 
     async def _relay(self, exchange: Exchange, send: Send) -> object:
         produce = partial(self._produce_with_heartbeats, exchange.heartbeat)
-        # A full buffer is the client's doing, so it does not count against the upstream.
+        # The buffer is full only when the client is slow. Stop the upstream's clock meanwhile, or
+        # the upstream would be blamed with a timeout.
         async with open_stream(produce, buffer=_BUFFER, while_full=paused_call_timeouts) as events:
             while batch := await events.take_all():
                 pieces = [self.encode(each) if each else b": heartbeat\n\n" for each in batch]
                 if data := b"".join(pieces):
                     await self._write(exchange, send, data)
         return events.result
-
-    async def _end_with(self, problem: Problem, exchange: Exchange, send: Send) -> None:
-        if self._started:
-            body = exchange.record(problem).body(exchange.request_id)
-            await self._write(exchange, send, self.encode_error(body), more=False)
-        else:
-            await exchange.response(problem)(exchange.scope, exchange.receive, send)
 
     async def _produce_with_heartbeats(self, interval: float, emit: Emit[Event | None]) -> object:
         async def beat() -> None:
@@ -109,7 +113,8 @@ class EventStream(Response):
 
         async with anyio.create_task_group() as group:
             group.start_soon(beat)
-            # The cancelled task's traceback keeps `self` alive, but need not keep the request.
+            # The heartbeat's cancellation leaves a reference cycle that holds `self`. Drop the
+            # producer, or the request's whole body would wait for the garbage collector with it.
             produce = self._produce
             del self._produce
             result = await produce(emit)
@@ -123,7 +128,7 @@ class EventStream(Response):
         if not self._started:
             await checkpoint_if_cancelled()  # Not in `send`, once the stream counts as started.
             self._started = True
-            exchange.encode_error = self.encode_error
+            exchange.begin_events(self.encode_error)
             start = {"status": self.status_code, "headers": self.raw_headers}
             await send({"type": "http.response.start", **start})
         await send({"type": "http.response.body", "body": data, "more_body": more})

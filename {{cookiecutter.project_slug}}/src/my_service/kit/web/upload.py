@@ -12,7 +12,7 @@ class Upload:
     def __init__(self, receive: Receive, max_bytes: int) -> None:
         self.complete = False
         self.too_large = False
-        self._receive, self._max_bytes = receive, max_bytes
+        self._receive, self.max_bytes = receive, max_bytes
         self._pieces: list[bytes] | None = []
         self._settled, self._ended = anyio.Event(), anyio.Event()
 
@@ -27,7 +27,7 @@ class Upload:
             if self._pieces is not None:
                 self._pieces.append(message.get("body", b""))
                 size += len(self._pieces[-1])
-                if size > self._max_bytes:
+                if size > self.max_bytes:
                     self.too_large = True
                     self.discard()
             if not message.get("more_body"):

@@ -4,16 +4,20 @@ Markers, in each language's own kind of comment:
     code  # [agent]                      keep the line only in kinds with that feature
     # [agent:start] ... # [agent:end]    the same for a block
     # [web only] code                    a line that only this kind has, commented out in place
+
+Lines that are marked `# example` keep their mark. `scripts/remove_example.py` deletes them.
 """
 
 import json
 import re
+import runpy
 import shutil
 from pathlib import Path
 
-NAME, SLUG, DESCRIPTION, KIND = json.loads(r"""[
+NAME, SLUG, DESCRIPTION, KIND, EXAMPLE = json.loads(r"""[
     {{ cookiecutter.project_name | tojson }}, {{ cookiecutter.project_slug | tojson }},
-    {{ cookiecutter.description | tojson }}, {{ cookiecutter.kind | tojson }}
+    {{ cookiecutter.description | tojson }}, {{ cookiecutter.kind | tojson }},
+    {{ cookiecutter.example | tojson }}
 ]""")
 PACKAGE = SLUG.replace("-", "_")
 
@@ -24,9 +28,13 @@ PATHS = {
         "src/my_service/kit/agent",
         "src/my_service/demo/model.py",
         "tests/kit/agent",
+        "tests/kit/fixture/notes",
+        "tests/kit/fixture/tools.py",
     ],
     "storage": [
+        "src/my_service/storage",
         "src/my_service/kit/storage",
+        "tests/test_tables.py",
         "src/my_service/kit/agent/page/conversations.js",
         "tests/kit/storage",
     ],
@@ -35,6 +43,7 @@ PATHS = {
 TEMPLATED = """
 src/my_service/**/*.py tests/**/*.py deploy/kubernetes.yaml README.md AGENTS.md pyproject.toml
 Makefile Dockerfile compose.yaml .env.example .gitignore .gitattributes
+scripts/remove_example.py src/my_service/kit/README.md
 src/my_service/kit/**/*.html src/my_service/kit/**/*.css src/my_service/kit/**/*.js
 """.split()  # noqa: SIM905
 LINE_LENGTH = 100
@@ -109,10 +118,13 @@ def main() -> None:
             if file.suffix == ".py":
                 text = re.sub(r"(?m)^(from \S+ import )([\w, ]+)$", wrap_import, text)
                 text = re.sub(r"\n{4,}", "\n\n\n", text)  # Where a marker stood between them.
+                text = re.sub(r"\n+\Z", "\n", text)
             file.write_text(text, encoding="utf-8", newline="\n")
     if PACKAGE != "my_service":
         shutil.copytree("src/my_service", f"src/{PACKAGE}", dirs_exist_ok=True)
         shutil.rmtree("src/my_service")
+    if EXAMPLE == "no":
+        runpy.run_path("scripts/remove_example.py", run_name="__main__")
     print(f"Created {SLUG}. Next: cd {SLUG} && make demo")
 
 

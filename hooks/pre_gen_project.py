@@ -19,6 +19,7 @@ DEPENDENCIES = """
 aiohappyeyeballs aiohttp aiosignal aiosqlite alembic annotated_doc annotated_types anyio
 ast_serialize attr attrs blockbuster certifi cffi charset_normalizer click colorama croniter
 cryptography dateutil dbos dotenv execnet fastapi flake8_async forbiddenfruit frozenlist google
+fastapi_cli httptools rich_toolkit shellingham typer websockets
 googleapis_common_protos graphql graphql_core greenlet grimp h11 h2 harfile hatchling hpack httpcore
 httpcore2 httpx httpx2 hypercorn hyperframe hypothesis hypothesis_graphql idna import_linter
 importlinter iniconfig jiter jsonschema jsonschema_rs jsonschema_specifications jwt libcst librt

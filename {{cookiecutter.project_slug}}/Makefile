@@ -2,7 +2,7 @@
 UV := $(if $(shell command -v uv),uv,.tools/bin/uv)
 RUN := $(UV) run --all-extras
 
-.PHONY: demo serve dev test lint format soak uv
+.PHONY: demo serve dev test test-mine lint format soak uv
 
 demo: uv
 	$(UV) run --no-dev my-service demo
@@ -19,6 +19,9 @@ dev: uv
 test: lint
 	$(RUN) pytest -n 4
 
+test-mine: uv
+	$(RUN) pytest --ignore=tests/kit
+
 lint: uv
 	$(RUN) ruff format --check .
 	$(RUN) ruff check .
@@ -34,10 +37,16 @@ soak: uv
 	SOAK_REQUESTS=100000 LEDGER_OPERATIONS=20000 $(RUN) pytest -n 2 -rP \
 		-o faulthandler_timeout=0 --show-capture=stdout -k "test_soak or test_ledger"
 
+# example: start
+.PHONY: remove-example
+remove-example:
+	python3 scripts/remove_example.py
+
+# example: end
 # [storage:start]
 .PHONY: migration
 migration: uv
-	$(RUN) python -m my_service.kit.storage.migrations "$(MESSAGE)"
+	$(RUN) python -m my_service.storage.migrations "$(MESSAGE)"
 	$(MAKE) format
 
 # [storage:end]

@@ -15,7 +15,7 @@ spec:
       labels: { app: "my-service" }
       annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
     spec:
-      # Longer than delay + drain + cleanup + 1 s. tests/test_deploy.py keeps it so.
+      # Longer than delay + drain + cleanup + 1 s. tests/kit/test_deploy.py keeps it so.
       terminationGracePeriodSeconds: 30
       enableServiceLinks: false # A Service named "app" would set APP_PORT.
       automountServiceAccountToken: false

@@ -10,7 +10,8 @@ from . import NAME, __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # Until there is something to drain. As PID 1, a signal with no handler is ignored.
+    # Exit at once on a signal, until `launch` has something to drain and replaces these handlers.
+    # Without them, a container's PID 1 would ignore the signal.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
 
@@ -23,11 +24,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands.add_parser("demo", help="run it against scripted upstreams, with no set-up")
     command = parser.parse_args(arguments).command
 
-    from .kit.runtime.launch import (
-        launch,  # Most of the start-up time, so it comes after the handlers.
-    )
+    # These imports are most of the start-up time, so they come after the handlers.
+    from .app import app
+    from .kit.runtime.launch import launch
+    from .settings import Settings
 
-    sys.exit(launch(demo=command == "demo"))
+    if command == "serve":
+        sys.exit(launch(app, Settings))
+    from .demo.practice import open_demo
+
+    sys.exit(launch(app, Settings, open_demo(app)))
 
 
 if __name__ == "__main__":

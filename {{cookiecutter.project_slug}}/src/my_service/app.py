@@ -1,66 +1,58 @@
-"""The FastAPI app and its routers. Add yours here."""
+"""The FastAPI app: its lifespan, its routers, and who may call. Importing it opens nothing."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
 
 from . import NAME, __version__
+from .agent.wiring import open_agent  # [agent]
+from .kit import OPENAPI_RESPONSES, document_keys, open_runtime, protect, rules_from_settings
 from .kit.agent import openai_api, page  # [agent]
-from .kit.agent import routes as agent  # [agent]
-from .kit.concurrency.drain import Drain
-from .kit.runtime.settings import Settings
-from .kit.storage import conversation_routes, run_routes  # [storage]
+from .kit.agent import routes as chat  # [agent]
+from .kit.storage import conversation_routes, open_storage, run_routes  # [storage]
 from .kit.telemetry import routes as operations
-from .kit.telemetry import traces
-from .kit.web.access import Access
-from .kit.web.exchange import Exchange
-from .kit.web.lifetime import Rules, protect
-from .kit.web.problems import OPENAPI_RESPONSES
-from .search import routes as search
+from .search import routes as search  # example
+from .service import open_resources
+from .settings import Settings
+from .storage.migrations import VERSIONS  # [storage]
 
-# With APP_API_KEYS set, every other path needs a key.
-PUBLIC = {*operations.PATHS, "/docs", "/openapi.json"}
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
+    async with open_runtime(app, Settings) as runtime:
+        resources = await open_resources(runtime)
+        runtime.provide(resources)
+        # [agent only] runtime.provide(chat.Chats(await open_agent(runtime, resources)))
+        await open_storage(runtime, await open_agent(runtime, resources), VERSIONS)  # [storage]
+        yield runtime.state
+
+
+app = FastAPI(
+    title=NAME,
+    version=__version__,
+    lifespan=lifespan,
+    responses=OPENAPI_RESPONSES,
+    redoc_url=None,
+    telemetry={"metrics": False, "logs": False},  # The kit has its own. Traces stay on.
+)
+
+app.include_router(search.router)  # example
+app.include_router(chat.router)  # [agent]
+app.include_router(openai_api.router)  # [agent]
+app.include_router(page.router)  # [agent]
+app.include_router(conversation_routes.router)  # [storage]
+app.include_router(run_routes.router)  # [storage]
+app.include_router(operations.router)
+
+# With APP_API_KEYS set, every other path but the probes needs a key.
+PUBLIC = {"/docs", "/openapi.json"}
 PUBLIC |= page.PATHS  # [agent]
 
-
-class App(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        """Declare the bearer key, so that /docs offers a place for it."""
-        schema = super().openapi()
-        bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
-        schema.setdefault("components", {})["securitySchemes"] = bearer
-        schema["security"] = [{"bearer": []}, {}]
-        return schema
-
-
-def create_app(settings: Settings, drain: Drain, on_end: Callable[[Exchange], object]) -> FastAPI:
-    app = App(
-        title=NAME,
-        version=__version__,
-        responses=OPENAPI_RESPONSES,
-        redoc_url=None,
-        telemetry={"tracing": traces.wanted(), "metrics": False, "logs": False},
-    )
-    app.state.settings = settings
-    app.include_router(search.router)
-    app.include_router(agent.router)  # [agent]
-    app.include_router(openai_api.router)  # [agent]
-    app.include_router(page.router)  # [agent]
-    app.include_router(conversation_routes.router)  # [storage]
-    app.include_router(run_routes.router)  # [storage]
-    app.include_router(operations.create_router(drain))
-
-    keys = [key.get_secret_value() for key in settings.api_keys]
-    rules = Rules(
-        budget=settings.request_budget,
-        heartbeat=settings.heartbeat,
-        max_body_bytes=settings.max_body_bytes,
-        drain=drain,
-        access=Access(keys=keys, any_host=settings.auth == "none", public=PUBLIC),
-        probes=operations.PATHS,
-        problem_formats=openai_api.PROBLEM_FORMATS,  # [agent]
-        on_end=on_end,
-    )
-    protect(app, rules)
-    return app
+# Every route gets a budget, stops or finishes when its client leaves, and is drained at shutdown.
+# [web only] protect(app, rules_from_settings(public=PUBLIC))
+# [agent:start]
+protect(app, rules_from_settings(public=PUBLIC, problem_formats=openai_api.PROBLEM_FORMATS))
+# [agent:end]
+document_keys(app)

@@ -4,20 +4,17 @@ from pathlib import Path
 
 import yaml
 
-from my_service.kit.runtime.settings import Settings
+from my_service.kit.runtime.environment import as_variables, load_settings
+from my_service.kit.runtime.settings import KitSettings
 from my_service.kit.telemetry.routes import PATHS
 
 ROOT = Path(__file__).parents[2]
 
 
 def settings_from(environment):
-    return Settings(
-        **{
-            name[4:].lower(): value
-            for name, value in environment.items()
-            if name.startswith("APP_")
-        }
-    )
+    from_the_secret = {"api_keys": "key"}
+    from_the_secret |= {"model_url": "http://a", "model_name": "m"}  # [agent]
+    return load_settings(KitSettings, as_variables(from_the_secret) | environment)
 
 
 def longest_shutdown(settings):

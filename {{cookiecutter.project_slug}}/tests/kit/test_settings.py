@@ -4,9 +4,13 @@ import threading
 from pathlib import Path
 
 import pytest
+from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic_settings import SettingsConfigDict
 
 from my_service.kit.runtime.environment import SettingsError, load_settings, read_environment
-from my_service.kit.runtime.settings import Settings
+from my_service.kit.runtime.settings import KitSettings
+
+from .fixture.resources import Settings
 
 CLEAN = 'APP_SOURCES={"a": "http://127.0.0.1:1/é"}\nAPP_API_KEYS=k1,k2\nAPP_CALL_TIMEOUT=2.5\n'
 CLEAN += "APP_MODEL_URL=http://127.0.0.1:1/v1\nAPP_MODEL_NAME=m\n"  # [agent]
@@ -14,10 +18,10 @@ CLEAN += "APP_MODEL_URL=http://127.0.0.1:1/v1\nAPP_MODEL_NAME=m\n"  # [agent]
 
 @pytest.fixture
 def load(monkeypatch, tmp_path):
-    def load(content, **environment):
+    def load(content, kind=Settings, **environment):
         monkeypatch.setattr(os, "environ", environment)
         (tmp_path / ".env").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_settings(read_environment(tmp_path / ".env"))
+        return load_settings(kind, read_environment(tmp_path / ".env"))
 
     return load
 
@@ -32,7 +36,7 @@ def load(monkeypatch, tmp_path):
         re.sub("=(.*)", r'="\1"', CLEAN.replace('"', r"\"")),
         CLEAN.replace("APP_", "export APP_").replace("2.5", "2.5 # seconds"),
         CLEAN.replace("APP_CALL_TIMEOUT", "app_call_timeout"),
-        CLEAN + "APP_PORT=\nAPP_AUDIT_URL=\nOTHER_TOOL=1",
+        CLEAN + "APP_PORT=\nAPP_AUTH=\nOTHER_TOOL=1",
     ],
     ids=["crlf", "bom", "spaces", "single", "double", "shell", "lower", "empty"],
 )
@@ -121,7 +125,7 @@ def test_a_file_that_exists_is_never_skipped(tmp_path, monkeypatch):
             read_environment(tmp_path / name)
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=["APP_API_KEYS=k"], daemon=True).start()
-    assert read_environment(pipe) == {"api_keys": "k"}
+    assert read_environment(pipe) == {"APP_API_KEYS": "k"}
 
 
 def test_other_names_reach_the_environment_but_secrets_do_not(load):
@@ -143,6 +147,50 @@ def test_the_environment_wins_and_a_foreign_name_is_only_a_warning(load, caplog)
 def test_the_example_file_lists_every_setting_with_its_default(load):
     example = (Path(__file__).parents[2] / ".env.example").read_text(encoding="utf-8")
     names = set(re.findall(r"\bAPP_(\w+)=", example))
-    assert names == {name.upper() for name in Settings.model_fields}
+    assert names >= {name.upper() for name in KitSettings.model_fields}
     defaults = re.sub("(?m)^# APP_", "APP_", example.partition("# Defaults")[2].partition("\n")[2])
     assert load(f"{defaults}\n{CLEAN}") == load(CLEAN)
+
+
+class Pool(BaseModel):
+    size: int = 1
+
+
+class Richer(Settings):
+    model_config = SettingsConfigDict(env_nested_delimiter="__")
+
+    regions: list[str] = Field(default_factory=list)
+    limits: dict[str, int] = Field(default_factory=dict)
+    pool: Pool = Pool()
+    dsn: str = Field("", validation_alias=AliasChoices("STORE_DSN", "APP_DSN_OF_STORE"))
+    low: int = 0
+
+    @model_validator(mode="after")
+    def in_order(self):
+        if self.low > self.pool.size:
+            raise ValueError("APP_LOW must not be above the pool's size")
+        return self
+
+
+def test_any_field_of_pydantic_settings_works_from_the_file_and_the_environment(load, caplog):
+    values = {"APP_REGIONS": '["eu"]', "APP_LIMITS": '{"a": 1}', "APP_POOL__SIZE": "5"}
+    values["STORE_DSN"] = "x"
+    in_the_file = "".join(f"{name}={value}\n" for name, value in values.items())
+    for got in (load(CLEAN + in_the_file, Richer), load(CLEAN, Richer, **values)):
+        assert (got.regions, got.limits, got.pool.size, got.dsn) == (["eu"], {"a": 1}, 5, "x")
+    assert load(CLEAN + "APP_DSN_OF_STORE=y", Richer).dsn == "y"
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("APP_REGIONS=eu,secret", "^APP_REGIONS: not valid JSON"),
+        ("APP_POOL__SIZE=secret", "^APP_POOL: size: "),
+        ("APP_LOW=2", "^APP_LOW must not be above the pool's size$"),
+    ],
+)
+def test_a_mistake_in_such_a_field_is_one_line_too(load, line, words):
+    with pytest.raises(SettingsError, match=words) as caught:
+        load(CLEAN + line, Richer)
+    assert "secret" not in str(caught.value)

@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from .server import Call
-from .sources import NAMES
+from .server import Call, Script
 
 PATH = "/v1/chat/completions"
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
@@ -58,22 +57,27 @@ def tool_results(call: Call) -> list[str]:
     return results
 
 
-def model(call: Call) -> None:
-    """Search every source, then answer. "stall" stops mid-answer; "forever" never answers."""
-    asked = [m["content"] for m in call.json["messages"] if m["role"] == "user"]
-    question = asked[-1][:200] if asked else ""
-    words, results = question.lower().split(), tool_results(call)
-    call.pause(0.3)
-    if "stall" in words:
-        begin(call)
-        call.write(delta(content="Let me think about"))
-        call.hang()
-    elif "forever" in words or not results:
-        ask_for(call, [("search", {"source": name, "query": question}) for name in NAMES])
-    else:
-        answered = sum(not result.startswith("Error") for result in results)
-        text = (
-            f"I am a scripted model. I asked {len(results)} sources side by side, and {answered} "
-            "answered. Each call had its own timeout, inside one budget for the whole request."
-        )
-        say(call, text, pause=0.03)
+def scripted(sources: Sequence[str] = ()) -> Script:
+    """Search each source, then answer. "stall" stops mid-answer; "forever" never answers."""
+
+    def model(call: Call) -> None:
+        asked = [m["content"] for m in call.json["messages"] if m["role"] == "user"]
+        question = asked[-1][:200] if asked else ""
+        words, results = question.lower().split(), tool_results(call)
+        call.pause(0.3)
+        if "stall" in words:
+            begin(call)
+            call.write(delta(content="Let me think about"))
+            call.hang()
+        elif sources and ("forever" in words or not results):
+            ask_for(call, [("search", {"source": name, "query": question}) for name in sources])
+        else:
+            answered = sum(not result.startswith("Error") for result in results)
+            text = (
+                f"I am a scripted model. I asked {len(results)} sources side by side, and "
+                f"{answered} answered. Each call had its own timeout, inside one budget for the "
+                "whole request."
+            )
+            say(call, text, pause=0.03)
+
+    return model

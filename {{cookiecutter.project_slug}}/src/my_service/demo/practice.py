@@ -1,69 +1,80 @@
-"""What `demo` runs against, and what it tells people to try."""
+"""What `demo` and your tests run against. Give each upstream that you add a script and a URL."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import shop, sources
-from .model import PATH, model  # [agent]
-from .server import PracticeUpstream, Script
+from fastapi import FastAPI
 
-# Short enough to watch. A value that is given still wins.
-_IMPATIENT = {
-    "call_timeout": 2,
-    "request_budget": 8,
-    "model_idle_timeout": 3,  # [agent]
-}
-# Scripted data must not reach these, whatever is given.
-_ISOLATED = {
-    "audit_url": None,
-    "model_api_key": None,  # [agent]
-    "database_url": "sqlite:///demo.db",  # [storage]
-}
+from ..kit import KitSettings
+from ..kit.runtime.launch import Demo
+from . import (
+    model,  # [agent]
+    shop,
+    sources,  # example
+)
+from .server import PracticeUpstream, Script
 
 
 def scripts() -> dict[str, Script]:
-    paths: dict[str, Script] = {f"/{name}": sources.source for name in sources.NAMES}
-    paths[shop.PATH] = shop.payments
-    paths[PATH] = model  # [agent]
+    """Each path of the practice upstream, and how it answers."""
+    paths: dict[str, Script] = {shop.PATH: shop.payments}
+    paths |= {f"/{name}": sources.source for name in sources.NAMES}  # example
+    # [agent:start]
+    paths[model.PATH] = model.scripted(
+        sources.NAMES,  # example
+    )
+    # [agent:end]
     return paths
 
 
 def settings_for(upstream: PracticeUpstream) -> dict[str, object]:
+    """These win over the environment, so that scripted data never reaches anything real."""
     return {
-        "sources": {name: f"{upstream.url}/{name}" for name in sources.NAMES},
+        "sources": {name: f"{upstream.url}/{name}" for name in sources.NAMES},  # example
         "model_url": f"{upstream.url}/v1",  # [agent]
         "model_name": "scripted",  # [agent]
+        "model_api_key": None,  # [agent]
+        "database_url": "sqlite:///demo.db",  # [storage]
     }
 
 
 @contextmanager
-def open_practice(given: Mapping[str, object]) -> Iterator[tuple[str, dict[str, object]]]:
-    """Yield the practice upstream's URL, and the settings that point the service at it."""
+def open_demo(app: FastAPI) -> Iterator[Demo]:
     bypass = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
     os.environ["no_proxy"] = bypass if bypass == "*" else f"127.0.0.1,{bypass}"
     upstream = PracticeUpstream(scripts())
+    app.include_router(shop.create_router(upstream.url))
+    short_enough_to_watch = {
+        "call_timeout": 2,
+        "request_budget": 8,
+        "model_idle_timeout": 3,  # [agent]
+    }
     with upstream.running():
-        yield upstream.url, {**_IMPATIENT, **given, **_ISOLATED, **settings_for(upstream)}
+        yield Demo(
+            defaults=short_enough_to_watch, overrides=settings_for(upstream), welcome=welcome
+        )
 
 
-def welcome(url: str, *, needs_key: bool) -> str:
+def welcome(url: str, settings: KitSettings) -> str:
     chat = '{"messages": [{"role": "user", "content": "Hi"}], "stream": true}'  # [agent]
     lines = [
-        f"Demo on {url}. The sources are scripted. Try:",
+        f"Demo on {url}. Its upstreams are scripted. Try:",
         # [agent:start]
-        f"  {url}/  (the chat page; the model is scripted too)",
+        f"  {url}/  (the chat page)",
         f"  curl -N {url}/v1/chat -H 'content-type: application/json' -d '{chat}'",
         # [agent:end]
         f"  curl {url}/v1/runs -H 'content-type: application/json' -d '{chat}'",  # [storage]
+        # example: start
         f"  curl -N '{url}/v1/search/stream?q=anyio'     # results as they land",
         f"  curl '{url}/v1/search?q=slow'                # a timeout",
         f"  curl '{url}/v1/search?q=fail'                # one failure cancels the rest",
         f"  curl '{url}/v1/search?q=drip&partial=true'   # keep what worked",
+        # example: end
         f"  curl -m 0.3 -X POST {url}/demo/orders        # leave in the middle of a write...",
         f"  curl {url}/demo/orders                       # ...which still completes",
         "Ctrl-C drains. A second Ctrl-C skips the wait.",
     ]
-    if needs_key:
+    if settings.api_keys:
         lines.append("APP_API_KEYS is set, so add -H 'authorization: Bearer KEY'.")
     return "\n".join(lines)

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, FastAPI, Request
 
-from ..kit.upstream.client import open_upstream
+from ..kit import Upstream, open_upstream
 from .server import Call
 
 PATH = "/payments"
@@ -17,14 +17,19 @@ def payments(call: Call) -> None:
     call.reply({"charged": True})
 
 
-@asynccontextmanager
-async def open_shop(practice_url: str, app: FastAPI) -> AsyncIterator[None]:
-    router = APIRouter(prefix="/demo/orders", tags=["demo"])
+def create_router(practice_url: str) -> APIRouter:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Upstream]]:
+        async with open_upstream("payments", practice_url + PATH) as provider:
+            yield {"demo_payments": provider}
+
+    router = APIRouter(prefix="/demo/orders", tags=["demo"], lifespan=lifespan)
     counts = {"charges": 0, "orders": 0}
 
     @router.post("", status_code=201)
-    async def place_order() -> dict[str, int]:
+    async def place_order(request: Request) -> dict[str, int]:
         """A POST, so it runs to its end even if its client leaves between the two steps."""
+        provider: Upstream = request.state.demo_payments
         counts["charges"] += 1
         await provider.post_json("", {"cents": 500})
         counts["orders"] += 1
@@ -34,6 +39,4 @@ async def open_shop(practice_url: str, app: FastAPI) -> AsyncIterator[None]:
     async def count_orders() -> dict[str, int]:
         return counts
 
-    app.include_router(router)
-    async with open_upstream("payments", practice_url + PATH) as provider:
-        yield
+    return router

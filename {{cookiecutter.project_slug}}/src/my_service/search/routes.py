@@ -1,25 +1,25 @@
-"""Three ways to fan out. The budget, disconnects and shutdown are handled below this layer."""
+"""The example: ask several sources at once. `make remove-example` deletes it.
+
+Patterns 1 to 3 are marked below. `service.py` has each call's timeout, and pattern 4.
+"""
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BaseModel
 
-from ..kit.concurrency.fanout import fan_out, fan_out_settled
-from ..kit.concurrency.streams import Emit
-from ..kit.events import Event
-from ..kit.problems import report
-from ..kit.upstream.client import Upstream
-from ..kit.web.sse import OPENAPI_STREAM, EventStream
+from .. import kit
+from ..kit import Emit, Event, EventStream, Upstream, budget, fan_out, fan_out_settled
+from ..service import ResourcesDep
 
 router = APIRouter(tags=["search"])
 
 AT_ONCE = 64
+SECONDS = 60
 
 
-async def get_sources(request: Request) -> dict[str, Upstream]:
-    sources: dict[str, Upstream] = request.app.state.sources
-    return sources
+async def get_sources(resources: ResourcesDep) -> dict[str, Upstream]:
+    return resources.sources
 
 
 Sources = Annotated[dict[str, Upstream], Depends(get_sources)]
@@ -38,20 +38,29 @@ async def search(sources: Sources, q: Text, partial: bool = False) -> Found:
     async def ask(name: str) -> Any:
         return await sources[name].get_json(params={"q": q})
 
-    gather = fan_out_settled if partial else fan_out
+    # Pattern 1, a budget around the calls. Each attempt has a timeout, but retries and queueing
+    # add up, and this bounds their sum. The request's own budget encloses it: the earlier wins.
+    with budget(SECONDS, "the search"):
+        # Pattern 2, fan-out. `fan_out` cancels the other calls at the first failure, and raises
+        # that error itself, not a group. `fan_out_settled` returns errors in place of results.
+        answers = await (fan_out_settled if partial else fan_out)(ask, sources, limit=AT_ONCE)
+
     found = Found(results={}, errors={})
-    for name, answer in zip(sources, await gather(ask, sources, limit=AT_ONCE), strict=True):
+    for name, answer in zip(sources, answers, strict=True):
         if isinstance(answer, Exception):
-            found.errors[name] = report(answer).code
+            found.errors[name] = kit.report(answer).code
         else:
             found.results[name] = answer
     return found
 
 
-@router.get("/v1/search/stream", response_class=Response, responses=OPENAPI_STREAM)
+@router.get("/v1/search/stream", response_class=Response, responses=kit.OPENAPI_STREAM)
 async def search_stream(sources: Sources, q: Text) -> EventStream:
     """A `result` event for each source as it lands. One failure ends the stream with `error`."""
 
+    # Pattern 3, a producer. It calls `emit` where a generator would `yield`, so its task group
+    # never stays open around somebody else's code. A client that leaves cancels it. If shutdown
+    # cannot wait for it (pattern 4), the client's last event is a `shutting_down` error.
     async def produce(emit: Emit[Event]) -> None:
         async def ask(name: str) -> None:
             result = await sources[name].get_json(params={"q": q})

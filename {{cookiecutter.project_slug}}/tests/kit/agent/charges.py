@@ -3,9 +3,9 @@
 import random
 from collections import Counter
 
-from my_service.agent.tools import tool
 from my_service.demo import model
-from my_service.kit.agent.registry import Context
+
+from ..fixture.tools import Context, tool
 
 
 def add_charge():

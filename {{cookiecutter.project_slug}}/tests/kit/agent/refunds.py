@@ -1,14 +1,13 @@
 """A tool with a side effect, and agents that wrap the loop. The upstream counts the refunds."""
 
 import threading
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 
-from my_service import service as service_module
-from my_service.agent.tools import tool
 from my_service.demo import model
-from my_service.kit.agent.registry import Context
 
+from ..fixture import app as app_module
+from ..fixture.tools import Context, tool
 from ..support.upstream import quick_source
 
 REFUND = ("refund", {"order": "7"})
@@ -48,14 +47,13 @@ def say_ok(call):
 def wrap_the_loop(wrapper):
     """Serve `wrapper(loop, turn, emit)` as the agent."""
     add_refund()
-    open_agent = service_module.open_agent
+    open_agent = app_module.open_agent
 
-    @asynccontextmanager
     async def open_wrapped(*arguments):
-        async with open_agent(*arguments) as loop:
-            yield lambda turn, emit: wrapper(loop, turn, emit)
+        loop = await open_agent(*arguments)
+        return lambda turn, emit: wrapper(loop, turn, emit)
 
-    service_module.open_agent = open_wrapped
+    app_module.open_agent = open_wrapped
 
 
 def pass_through():

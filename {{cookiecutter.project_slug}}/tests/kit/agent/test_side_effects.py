@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from my_service.agent.tools import tool
 from my_service.demo import model
 from my_service.demo.server import Call
-from my_service.kit.agent.registry import Context
 from my_service.kit.agent.shelf import MemoryShelf
 
+from ..fixture.tools import Context, tool
 from ..support.events import ending, read_events
 from ..support.foreign import asyncio_library
 from ..support.service import raw_request

@@ -1,14 +1,14 @@
-from my_service.agent.tools import tool
 from my_service.demo.model import delta
 from my_service.kit.agent.contract import Turn
 from my_service.kit.agent.loop import Loop
 from my_service.kit.agent.model import Model
-from my_service.kit.agent.registry import Context
 from my_service.kit.agent.toolbox import Toolbox
 from my_service.kit.concurrency.deadlines import budget
 from my_service.kit.concurrency.streams import open_stream
 from my_service.kit.upstream.client import Policy
 
+from ..fixture.resources import Resources
+from ..fixture.tools import Context, tool
 from ..support.sweep import sweep
 from ..support.upstream import fake_upstream
 
@@ -25,7 +25,7 @@ def answer(request):
 
 async def whole_turn(leases):
     upstream = leases.shared(lambda: fake_upstream(leases, answer, connections=1))
-    toolbox = Toolbox(tool, Context({"docs": upstream}), Policy(), 1000)
+    toolbox = Toolbox(tool, Context(Resources({"docs": upstream})), Policy(), 1000)
     agent = Loop(
         ask_model=Model(upstream, "m", toolbox.schemas),
         run_tool=toolbox.run,

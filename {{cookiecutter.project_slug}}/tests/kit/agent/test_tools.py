@@ -5,12 +5,13 @@ import time
 
 import pytest
 
-from my_service.agent import tools
 from my_service.demo import model
 from my_service.demo.server import Call
-from my_service.kit.agent.registry import Context, Registry
+from my_service.kit.agent import Registry
 from my_service.kit.context import request_id
 
+from ..fixture import tools
+from ..fixture.tools import Context
 from ..support.events import read_events
 from ..support.service import raw_request
 from ..support.upstream import answer_with, in_turn, quick_source

@@ -10,13 +10,13 @@ from fastapi import BackgroundTasks, Depends, FastAPI, Request
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import StreamingResponse  # noqa: TID251
 
-from my_service import app as app_module
 from my_service.demo.server import Call
 from my_service.kit.events import Event
 from my_service.kit.web.route_rules import route_rules
 from my_service.kit.web.sse import EventStream
-from my_service.search.routes import Sources, router
 
+from ..fixture import app as app_module
+from ..fixture.routes import Sources, router
 from ..support.events import ending
 from ..support.service import raw_request
 from ..support.upstream import assert_released, quick_source, wait_for_calls

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from fastapi import Body
 
-from my_service.search.routes import Sources, router
-
+from ..fixture.routes import Sources, router
 from ..support.ledger import Ledger
 
 

@@ -7,12 +7,12 @@ import anyio
 from fastapi import BackgroundTasks, HTTPException
 from fastapi.responses import JSONResponse
 
-from my_service import app as app_module
 from my_service.kit.events import Event
 from my_service.kit.upstream.errors import UpstreamError
 from my_service.kit.web.sse import EventStream
-from my_service.search.routes import Sources, router
 
+from ..fixture import app as app_module
+from ..fixture.routes import Sources, router
 from ..support.events import ending
 from ..support.upstream import assert_no_further_calls, wait_for_calls
 from ..support.waiting import eventually

@@ -10,8 +10,8 @@ import pytest
 
 from my_service.demo.server import PracticeUpstream
 from my_service.kit.upstream.reply import Reply
-from my_service.search.routes import Sources, router
 
+from ..fixture.routes import Sources, router
 from ..support.events import ending
 from ..support.tls import secure_upstream
 from ..support.upstream import answer_with, assert_released, quick_source

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 
 from my_service.demo.server import Call
-from my_service.search.routes import Sources, router
 
+from ..fixture.routes import Sources, router
 from ..support.events import ending
 from ..support.service import raw_request
 from ..support.upstream import after_all_arrive, quick_source, wait_for_calls

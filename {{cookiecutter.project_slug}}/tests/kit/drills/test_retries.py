@@ -4,8 +4,8 @@ import time
 import pytest
 
 from my_service.demo.server import Call
-from my_service.search.routes import Sources, router
 
+from ..fixture.routes import Sources, router
 from ..support.events import ending
 from ..support.upstream import answer_with, in_turn, quick_source
 from ..support.waiting import takes

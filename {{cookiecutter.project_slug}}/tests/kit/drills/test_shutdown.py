@@ -9,11 +9,13 @@ import anyio
 import psutil
 import pytest
 
-from my_service import service as service_module
 from my_service.demo.server import Call
-from my_service.search.routes import router
+from my_service.kit import open_workers, request_id
 
+from ..fixture import app as app_module
+from ..fixture.routes import router
 from ..support.events import ending
+from ..support.opening import opening_too
 from ..support.service import PACKAGE, accepts_connections, raw_request
 from ..support.upstream import assert_released, quick_source, wait_for_calls
 from ..support.waiting import eventually, takes
@@ -119,12 +121,12 @@ def test_whatever_hangs_the_process_goes_and_says_what_was_stuck(serve, path, st
 
 
 def crash_in_the_background():
-    async def crash(on_lag):
+    async def crash():
         while not await anyio.Path("crash-now").exists():  # noqa: ASYNC110
             await anyio.sleep(0.02)
         raise RuntimeError("boom")
 
-    service_module.watch_for_stalls = crash
+    app_module.open_resources = opening_too(lambda runtime: runtime.start("job", crash))
 
 
 def test_a_crashed_background_task_drains_and_exits_non_zero(serve, upstream):
@@ -141,24 +143,33 @@ def test_a_crashed_background_task_drains_and_exits_non_zero(serve, upstream):
     assert "boom" in service.log
 
 
-def test_background_jobs_are_drained_with_their_request_id(serve, upstream):
-    def audit(call):
-        call.wait_for(lambda: service.lines("shutdown: closing resources"))
-        call.reply(b"")
+def report_each_request_from_workers():
+    async def open_reporting(runtime):
+        receiver = await runtime.open_upstream("receiver", runtime.settings.sources["wiki"])
+        jobs = await runtime.enter(open_workers(carry=[request_id]))
+        runtime.on_request_end(lambda line: jobs.submit(receiver.post_json, "report", line))
 
-    upstream.scripts["/audit"] = audit
-    service = serve(audit_url=f"{upstream.url}/audit")
+    app_module.open_resources = opening_too(open_reporting)
+
+
+def test_background_jobs_are_drained_with_their_request_id(serve, upstream):
+    def receive(call):
+        call.wait_for(lambda: service.lines("shutdown: closing resources"))
+        call.reply({})
+
+    upstream.scripts["/wiki/report"] = receive
+    service = serve(report_each_request_from_workers)
     service.get("/v1/search?q=x", headers={"x-request-id": "abc"})
     service.signal()
     assert service.wait() == 0
-    [call] = upstream.calls_to("/audit")
+    [call] = upstream.calls_to("/wiki/report")
     assert (call.json["outcome"], call.headers["x-request-id"]) == ("done", "abc")
     assert not call.hung_up.is_set()
 
 
 def test_a_background_job_that_hangs_does_not_hold_up_the_exit(serve, upstream):
-    upstream.scripts["/audit"] = Call.hang
-    service = serve(audit_url=f"{upstream.url}/audit", cleanup_timeout=0.5)
+    upstream.scripts["/wiki/report"] = Call.hang
+    service = serve(report_each_request_from_workers, cleanup_timeout=0.5)
     service.get("/v1/search?q=x")
     service.signal()
     assert service.wait() == 0

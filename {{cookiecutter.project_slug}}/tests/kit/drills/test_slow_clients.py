@@ -8,8 +8,8 @@ from fastapi import Request, Response
 from my_service.demo.server import Call
 from my_service.kit.events import Event
 from my_service.kit.web.sse import EventStream
-from my_service.search.routes import Sources, router
 
+from ..fixture.routes import Sources, router
 from ..support.events import ending
 from ..support.service import raw_request
 from ..support.upstream import assert_released, wait_for_calls

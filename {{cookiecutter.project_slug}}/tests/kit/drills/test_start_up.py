@@ -1,8 +1,11 @@
 import socket
 
+import anyio
 import pytest
 
-from my_service.kit.runtime.settings import REQUIRED
+from ..fixture import app as app_module
+from ..support.opening import opening_too
+from ..support.waiting import eventually, takes
 
 
 def refusal(service):
@@ -16,7 +19,7 @@ def refusal(service):
     [
         ({"call_timeout": "soon"}, "APP_CALL_TIMEOUT"),
         ({"host": "0.0.0.0"}, "APP_API_KEYS"),
-        ({REQUIRED[0]: None}, f"APP_{REQUIRED[0].upper()} must be set"),
+        ({"sources": None}, "APP_SOURCES must be set"),
         ({"env": {"ALL_PROXY": "socks5://127.0.0.1:1"}}, "ALL_PROXY"),
     ],
 )
@@ -29,3 +32,34 @@ def test_a_port_in_use_is_one_line(serve):
         line = refusal(serve(ready=False, port=taken.getsockname()[1]))
     assert "APP_PORT" in line
     assert "in use" in line
+
+
+def open_a_pool_that_is_refused():
+    async def connect(runtime):
+        [key] = runtime.settings.api_keys
+        raise ConnectionRefusedError(f"db://me:hunter2@host with {key.get_secret_value()}\nmore")
+
+    app_module.open_resources = opening_too(connect)
+
+
+def test_a_resource_that_fails_to_open_is_one_line_that_says_where(serve):
+    line = refusal(serve(open_a_pool_that_is_refused, ready=False, api_keys="the-key"))
+    assert line.startswith("fixture: cannot start: test_start_up.py, line ")
+    assert line.endswith(": ConnectionRefusedError: db://***@host with ***")
+
+
+def open_a_pool_that_hangs():
+    async def connect(runtime):
+        await anyio.Path("opening").touch()
+        await anyio.sleep_forever()
+
+    app_module.open_resources = opening_too(connect)
+
+
+def test_it_is_not_serving_while_a_resource_opens_and_a_signal_ends_the_wait(serve):
+    service = serve(open_a_pool_that_hangs, ready=False, drain_timeout=60)
+    eventually((service.folder / "opening").exists)
+    with takes(0):
+        service.signal()
+        assert service.wait() == 0
+    assert not service.lines("serving")

@@ -15,8 +15,8 @@ from my_service.kit.concurrency.streams import open_stream
 from my_service.kit.concurrency.unwrap import unwrap_single
 from my_service.kit.concurrency.workers import open_workers
 from my_service.kit.web.lifetime import Rules, protect
-from my_service.search.routes import router
 
+from ..fixture.routes import get_sources, router
 from ..support.sweep import sweep
 from ..support.upstream import fake_upstream
 
@@ -95,7 +95,12 @@ async def admitted(leases):
 async def whole_request(leases):
     def create():
         app, source = FastAPI(), fake_upstream(leases, lambda request: [b"[1", b"]"])
-        app.state.sources = dict.fromkeys("abc", source)
+        sources = dict.fromkeys("abc", source)
+
+        async def fake_sources():
+            return sources
+
+        app.dependency_overrides[get_sources] = fake_sources
         app.include_router(router)
         protect(app, Rules(drain=Drain(1)))
         return app

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from my_service.agent.tools import tool
 from my_service.demo import model
 from my_service.demo.server import Call
 from my_service.kit.agent.deltas import ToolCall
-from my_service.kit.agent.registry import Context
 
 from ..agent.chat import results, search
 from ..agent.refunds import (
@@ -23,6 +21,7 @@ from ..agent.refunds import (
     say_ok,
     wrap_the_loop,
 )
+from ..fixture.tools import Context, tool
 from ..support.events import ending, read_events
 from ..support.service import raw_request
 from ..support.upstream import answer_with, in_turn, quick_source, wait_for_calls

@@ -6,13 +6,12 @@ import time
 import psutil
 import pytest
 
-from my_service.agent.tools import tool
 from my_service.demo import model
 from my_service.demo.server import Call
-from my_service.kit.agent.registry import Context
 from my_service.kit.storage.runner import Runner
 
 from ..agent.chat import one_token_then, search
+from ..fixture.tools import Context, tool
 from ..support.events import read_events
 from ..support.service import raw_request
 from ..support.upstream import in_turn, quick_source, wait_for_calls

@@ -14,22 +14,18 @@ import psutil
 from blockbuster import blockbuster_ctx
 from prometheus_client.parser import text_string_to_metric_families
 
-from my_service.__main__ import main
+import my_service
+from my_service.kit.runtime.environment import as_variables
 
 from .waiting import eventually
 
-PACKAGE = main.__module__.partition(".")[0]
+PACKAGE = my_service.__name__
 _processes = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-_processes.set_forkserver_preload(
-    [
-        f"{PACKAGE}.kit.runtime.launch",
-        "aiohttp",
-        "hypercorn.asyncio",
-        "hypercorn.trio",
-        "pytest",
-        __name__,
-    ]
-)
+_preloaded = ["aiohttp", "hypercorn.asyncio", "hypercorn.trio", "pytest", __name__]
+_preloaded += [f"{PACKAGE}.kit.runtime.launch"]
+_preloaded += [f"{PACKAGE}.kit.agent"]  # [agent]
+_preloaded += [f"{PACKAGE}.kit.storage"]  # [storage]
+_processes.set_forkserver_preload(_preloaded)
 
 
 @contextmanager
@@ -44,12 +40,21 @@ def detect_blocking_calls():
         yield detector
 
 
-def _run(env, setup, folder):
+def developers_variables():
+    """Those that would point a test at something real."""
+    ours = ("APP_", "OTEL_")
+    return [
+        each
+        for each in os.environ
+        if each.upper().startswith(ours) or each.upper().endswith("_PROXY")
+    ]
+
+
+def _run(main, env, setup, folder):
     os.chdir(folder)
     os.dup2(os.open("log", os.O_WRONLY | os.O_APPEND), 2)
-    for name in list(os.environ):
-        if name.upper().startswith(("APP_", "OTEL_")) or name.upper().endswith("_PROXY"):
-            del os.environ[name]
+    for name in developers_variables():
+        del os.environ[name]
     os.environ.update(env)
     warnings.simplefilter("error")
     # httpcore does not close its own nested generators when a reply is abandoned.
@@ -68,16 +73,12 @@ class Service:
     A blocking call on the event loop raises there, unless `env` sets ALLOW_BLOCKING_CALLS.
     """
 
-    def __init__(self, settings, env, setup, folder):
+    def __init__(self, main, settings, env, setup, folder):
         self.folder = folder
         self.expect_traceback = False
         (folder / "log").touch()
-        env = env | {
-            f"APP_{name.upper()}": json.dumps(value) if isinstance(value, dict) else str(value)
-            for name, value in settings.items()
-            if value is not None
-        }
-        self._process = _processes.Process(target=_run, args=(env, setup, folder))
+        env = env | as_variables(settings)
+        self._process = _processes.Process(target=_run, args=(main, env, setup, folder))
         self._client = httpx.Client(timeout=20, trust_env=False, verify=False)
         self.get, self.post, self.stream = self._client.get, self._client.post, self._client.stream
         self.delete = self._client.delete

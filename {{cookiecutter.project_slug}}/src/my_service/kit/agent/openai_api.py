@@ -8,13 +8,13 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic_core import to_json
 
-from ... import NAME
 from ..concurrency.streams import Producer
 from ..events import Event
 from ..problems import ProblemBody
+from ..web.openapi import OPENAPI_STREAM
 from ..web.route_rules import route_rules
-from ..web.sse import OPENAPI_STREAM, EventStream
-from .contract import Agent, Ending
+from ..web.sse import EventStream
+from .contract import Ending
 from .openai_request import CompletionRequest
 from .routes import gather_turn, run_turn
 
@@ -33,35 +33,36 @@ PROBLEM_FORMATS = dict.fromkeys(["/v1/models", "/v1/chat/completions"], _with_er
 
 
 @router.get("/v1/models")
-async def models() -> dict[str, Any]:
-    model = {"id": NAME, "object": "model", "created": 0, "owned_by": NAME}
+async def models(request: Request) -> dict[str, Any]:
+    name = request.app.title
+    model = {"id": name, "object": "model", "created": 0, "owned_by": name}
     return {"object": "list", "data": [model]}
 
 
 @router.post("/v1/chat/completions", response_model=dict[str, Any], responses=OPENAPI_STREAM)
 @route_rules(cancel_on_disconnect=True)
 async def completions(body: CompletionRequest, request: Request) -> dict[str, Any] | EventStream:
-    agent: Agent = request.app.state.agent
-    produce = partial(run_turn, agent, body.turn(), request, None)
+    produce = partial(run_turn, body.turn(), request)
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return ChunkStream(produce, with_usage=with_usage)
+        return ChunkStream(produce, request.app.title, with_usage=with_usage)
     answer = await gather_turn(produce)
     message = {"role": "assistant", "content": answer.text}
     choice = {"index": 0, "message": message, "finish_reason": answer.finish_reason}
-    return {**_envelope("chat.completion"), "choices": [choice], "usage": answer.usage}
+    envelope = _envelope("chat.completion", request.app.title)
+    return {**envelope, "choices": [choice], "usage": answer.usage}
 
 
-def _envelope(kind: str) -> dict[str, Any]:
+def _envelope(kind: str, name: str) -> dict[str, Any]:
     identifier = f"chatcmpl-{os.urandom(12).hex()}"
-    return {"id": identifier, "object": kind, "created": int(time.time()), "model": NAME}
+    return {"id": identifier, "object": kind, "created": int(time.time()), "model": name}
 
 
 class ChunkStream(EventStream):
-    def __init__(self, produce: Producer[Event], *, with_usage: bool) -> None:
+    def __init__(self, produce: Producer[Event], name: str, *, with_usage: bool) -> None:
         super().__init__(produce)
         self._with_usage = with_usage
-        self._opening = b"data: " + to_json(_envelope("chat.completion.chunk"))[:-1]
+        self._opening = b"data: " + to_json(_envelope("chat.completion.chunk", name))[:-1]
         self._role = {"role": "assistant"}
 
     def encode(self, event: Event) -> bytes:

@@ -1,14 +1,13 @@
 """Make a tool out of a typed async function. pydantic gives its schema and checks its calls."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, Generic, TypeVar, get_origin, get_type_hints
 
 from pydantic import ConfigDict, ValidationError, create_model
 
-from ..upstream.client import Upstream
-
+Resources = TypeVar("Resources")
 Function = TypeVar("Function", bound=Callable[..., Awaitable[object]])
 
 
@@ -21,10 +20,11 @@ class OutcomeUnknown(ToolError):
 
 
 @dataclass(frozen=True)
-class Context:
-    """A tool gets this if it has a parameter of this type. Add your own resources to it."""
+class Context(Generic[Resources]):
+    """A tool is given this if it has a parameter of this type, or of a subclass."""
 
-    sources: Mapping[str, Upstream]
+    resources: Resources
+    """Whatever the service opened at start-up."""
     idempotency_key: str = ""
     """The same for every attempt at this call. Pass it on with any side effect."""
 
@@ -34,7 +34,7 @@ class Tool:
     name: str
     description: str
     parameters: dict[str, Any]
-    run: Callable[[str, Context], Awaitable[object]]
+    run: Callable[[str, Context[Any]], Awaitable[object]]
     """Takes the arguments as the model wrote them."""
     check: Callable[[str], object] = lambda arguments: None
     """Raises `ToolError` if `run` would refuse these arguments without doing anything."""
@@ -75,7 +75,8 @@ def _from_function(
     for name, parameter in inspect.signature(fn).parameters.items():
         if name not in hints:
             raise TypeError(f"the tool {fn.__name__} needs a type for {name}")
-        if hints[name] is Context:
+        kind = get_origin(hints[name]) or hints[name]
+        if isinstance(kind, type) and issubclass(kind, Context):
             injected.append(name)
         else:
             default = ... if parameter.default is parameter.empty else parameter.default
@@ -91,7 +92,7 @@ def _from_function(
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ToolError(f"invalid arguments: {'; '.join(faults)}") from None
 
-    async def run(arguments: str, context: Context) -> object:
+    async def run(arguments: str, context: Context[Any]) -> object:
         return await fn(**parse(arguments), **dict.fromkeys(injected, context))
 
     return Tool(

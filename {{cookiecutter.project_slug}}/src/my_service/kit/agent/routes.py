@@ -14,11 +14,15 @@ from ..concurrency.streams import Emit
 from ..events import Event
 from ..telemetry import metrics
 from ..web.exchange import exchange_of
+from ..web.openapi import OPENAPI_STREAM
 from ..web.route_rules import route_rules
-from ..web.sse import OPENAPI_STREAM, EventStream
+from ..web.sse import EventStream
+from ..web.state import provided
 from .contract import Agent, Ending, Turn, Usage
+from .foreign import stoppable
 from .paragraphs import Paragraphs
 from .repeats import Repeats
+from .shelf import MemoryShelf, Shelf
 
 router = APIRouter(tags=["agent"])
 
@@ -65,27 +69,40 @@ class Answer(BaseModel):
     usage: Usage
 
 
+class Chats:
+    """What the chat routes serve. Pass it to `Runtime.provide`."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        shelf: Shelf | None = None,
+        continuing: Callable[[Agent, str, str], Agent] | None = None,  # [storage]
+    ) -> None:
+        self.agent, self.repeats = stoppable(agent), Repeats(shelf or MemoryShelf())
+        self._continuing = continuing  # [storage]
+
+    def agent_for(self, caller: str, belongs_to: str | None) -> Agent:
+        # [storage:start]
+        if belongs_to is not None and self._continuing is not None:
+            return self._continuing(self.agent, caller, belongs_to)
+        # [storage:end]
+        return self.agent
+
+
 @router.post("/v1/chat", response_model=Answer, responses=OPENAPI_STREAM)
 @route_rules(cancel_on_disconnect=True)
 async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
     """With `stream`: `token`, `reasoning`, `tool_call`, `tool_result`, then `done` or `error`."""
-    agent: Agent = request.app.state.agent
-    belongs_to: str | None = None
-    # [storage:start]
-    if (belongs_to := body.conversation_id) is not None:
-        owner = exchange_of(request.scope).caller
-        agent = request.app.state.storage.turns.continuing(agent, owner, belongs_to)
-    # [storage:end]
-    turn = Turn([dict(message) for message in body.messages])
-    produce = partial(run_turn, agent, turn, request, belongs_to)
+    produce = partial(run_turn, Turn([dict(message) for message in body.messages]), request)
+    produce = partial(produce, belongs_to=body.conversation_id)  # [storage]
     return EventStream(produce) if body.stream else await gather_turn(produce)
 
 
 async def run_turn(
-    agent: Agent, turn: Turn, request: Request, belongs_to: str | None, emit: Emit[Event]
+    turn: Turn, request: Request, emit: Emit[Event], *, belongs_to: str | None = None
 ) -> Ending:
-    exchange, waiting = exchange_of(request.scope), True
-    repeats: Repeats = request.app.state.repeats
+    chats, exchange, waiting = provided(request, Chats), exchange_of(request.scope), True
+    agent = chats.agent_for(exchange.caller, belongs_to)
 
     async def time_first_token(event: Event) -> None:
         nonlocal waiting
@@ -94,7 +111,7 @@ async def run_turn(
             metrics.first_token.observe(anyio.current_time() - exchange.began)
         await emit(event)
 
-    async with repeats.attempt(exchange, turn, belongs_to):
+    async with chats.repeats.attempt(exchange, turn, belongs_to):
         return await agent(turn, Paragraphs(time_first_token))
 
 

@@ -28,7 +28,7 @@ _MAY_HAVE_WORKED = ". It may have taken effect all the same. Do not repeat it wi
 @dataclass(frozen=True)
 class Toolbox:
     tools: Mapping[str, Tool]
-    context: Context
+    context: Context[Any]
     policy: Policy
     max_chars: int
     _retriers: dict[str, Retrier] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Turn SIGTERM, Ctrl-C or a crashed background task into one request to stop.
+"""Turn SIGTERM, Ctrl-C or a crashed background task into one graceful stop.
 
 `anyio.open_signal_receiver` hears nothing while the loop is blocked, and nothing on Windows.
 A plain handler runs in both cases, so the watchdog is always armed.
@@ -20,18 +20,21 @@ log = logging.getLogger(__name__)
 
 
 class Stop:
-    """Enter it in the main thread, around `anyio.run()`.
+    """Enter it in the main thread, around `anyio.run()`. It then handles SIGTERM and Ctrl-C.
 
-    The process is ended by force shortly after `waits + cleanup` seconds from the first
-    request, or `cleanup` seconds from the second. That holds after the block too, because a
-    stuck thread can hang the interpreter's own exit.
+    The process is ended by force shortly after `waits + cleanup` seconds from the first signal,
+    or `cleanup` seconds from the second. That holds after the block too, because a stuck thread
+    can hang the interpreter's own exit.
+
+    If another server owns the signals, do not enter it. `supervise` and `failed` still work.
     """
 
     def __init__(self, *, waits: float, cleanup: float) -> None:
         self.failed = False
         """Whether a supervised task ended. The process should then exit non-zero."""
         self._waits, self._cleanup = waits, cleanup
-        self._requests = 0
+        self._signals = 0
+        self._watchdog: Watchdog | None = None
 
     def __enter__(self) -> Self:
         self._watchdog = Watchdog()
@@ -47,23 +50,24 @@ class Stop:
         self._ringer.close()
 
     def request(self) -> None:
-        self._requests += 1
-        self._watchdog.arm(self._cleanup + (self._waits if self._requests == 1 else 0))
+        """Act as if a signal had arrived."""
+        self._signals += 1
+        if self._watchdog is None:
+            return
+        self._watchdog.arm(self._cleanup + (self._waits if self._signals == 1 else 0))
         with suppress(OSError):  # Closed: the loop has already ended.
             self._ringer.send(b"!")
 
     async def wait(self) -> None:
-        """Wait for the first request. Only one task may wait, here or in `allow`."""
+        """Wait for the first signal. Only one task may wait, here or in `allow`."""
         await self._wait_for(1)
 
     async def allow(
         self,
         seconds: float,
         work: Callable[[], Awaitable[object]] = anyio.sleep_forever,
-        *,
-        until_request: int = 2,
     ) -> None:
-        """Give `work` up to `seconds`. By default, a second request to stop ends the wait."""
+        """Give `work` up to `seconds`. A second signal ends the wait."""
 
         async def run() -> None:
             await work()
@@ -72,7 +76,7 @@ class Stop:
         async with anyio.create_task_group() as group:
             group.cancel_scope.deadline = anyio.current_time() + seconds
             group.start_soon(run)
-            await self._wait_for(until_request)
+            await self._wait_for(2)
             group.cancel_scope.cancel()
 
     async def supervise(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
@@ -83,15 +87,15 @@ class Stop:
         except Exception:
             log.exception("background task %s crashed", name)
         else:
-            if self._requests:
+            if self._signals:
                 return
             log.error("background task %s ended early", name)
         self.failed = True
-        if not self._requests:
+        if not self._signals:
             self.request()
 
-    async def _wait_for(self, requests: int) -> None:
-        while self._requests < requests:
+    async def _wait_for(self, signals: int) -> None:
+        while self._signals < signals:
             await anyio.wait_readable(self._bell)
             with suppress(BlockingIOError):
                 self._bell.recv(64)

@@ -42,7 +42,7 @@ class Connections:
         self.send_timeout = min(self.send_timeout, send_timeout)
         self._pause.cancel()
 
-    async def sweep(self) -> None:
+    async def close_overdue(self) -> None:
         """One task for all connections: a timer for each write would cost more than the write."""
         while True:
             now = anyio.current_time()
@@ -84,7 +84,7 @@ class Connection(H11Protocol):
 
     async def stream_send(self, event: events.Event) -> None:
         if isinstance(event, events.StreamClosed):
-            with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the sweep is its bound)
+            with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (`close_overdue` is its bound)
                 if self.connection.our_state is h11.SEND_BODY:
                     await self._reset_if_close_means_end()
                 await super().stream_send(event)
@@ -136,7 +136,7 @@ class Connection(H11Protocol):
             if start == 0 or time_left() > 0:  # Once cancelled, the rest shares one timeout.
                 self.stalled_since = anyio.current_time()
             # A write that is cancelled half-way would corrupt the reply.
-            with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the sweep is its bound)
+            with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (`close_overdue` is its bound)
                 await self._server.protocol_send(RawData(data[start : start + SLICE]))
             if self._closed:
                 return

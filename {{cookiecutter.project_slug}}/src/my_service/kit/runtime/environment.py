@@ -2,24 +2,30 @@
 
 import difflib
 import io
+import json
 import logging
 import os
+import re
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+import pydantic_settings
 from dotenv.parser import parse_stream
-from pydantic import ValidationError
+from pydantic import AliasChoices, ValidationError
 
 from ..web.access import is_loopback
 from .references import expand
-from .settings import REQUIRED, Settings
+from .settings import KitSettings
 
 log = logging.getLogger(__name__)
 
-_KNOWN = [f"APP_{name.upper()}" for name in Settings.model_fields]
+Settings = TypeVar("Settings", bound=KitSettings)
+
+_PREFIX = "APP_"
 
 
 class SettingsError(Exception):
@@ -36,21 +42,30 @@ def read_text(path: Path) -> str:
 
 
 def read_environment(dotenv: Path = Path(".env")) -> dict[str, str]:
-    """Return each setting that is given, by its field's name. The environment wins over the file.
+    """Return every APP_* variable, under its upper-case name. The environment wins over the file.
 
     The file's other names go into the environment, so that HTTPS_PROXY and OTEL_* work from it.
     """
     given: dict[str, str] = {}
     for name, value in [*_read_dotenv(dotenv).items(), *os.environ.items()]:
-        if name.upper() == "APP_API_KEYS" and given.get("api_keys") and not value:
+        if name.upper() == "APP_API_KEYS" and given.get("APP_API_KEYS") and not value:
             raise SettingsError(f"an empty APP_API_KEYS would switch off the keys in {dotenv}")
-        if name.upper() in _KNOWN:
-            given[name[4:].lower()] = value
-        elif name.upper().startswith("APP_"):
-            _report_unknown(name)
+        if name.upper().startswith(_PREFIX):
+            given[name.upper()] = value
         elif name not in os.environ:
             os.environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))
     return {name: value for name, value in given.items() if value}
+
+
+def as_variables(settings: Mapping[str, object]) -> dict[str, str]:
+    """`{"port": 1}` as `{"APP_PORT": "1"}`. None becomes empty, which means the default."""
+
+    def text(value: object) -> str:
+        if isinstance(value, dict | list):
+            return json.dumps(value)
+        return "" if value is None else str(value)
+
+    return {f"{_PREFIX}{name.upper()}": text(value) for name, value in settings.items()}
 
 
 def _read_dotenv(path: Path) -> dict[str, str]:
@@ -78,29 +93,80 @@ def _read_dotenv(path: Path) -> dict[str, str]:
     return values
 
 
-def load_settings(given: Mapping[str, Any]) -> Settings:
+def load_settings(kind: type[Settings], given: Mapping[str, str]) -> Settings:
+    """Build the settings from these variables in place of the environment's own APP_* ones."""
+    _report_unknown(kind, given)
     try:
-        settings = Settings(**given)
+        with _only_these_variables(given):
+            settings = kind()  # type: ignore[call-arg]
     except ValidationError as error:
-        fault = error.errors()[0]
-        name, *inside = map(str, fault["loc"])
-        reason = fault["msg"].removeprefix("Value error, ")
-        raise SettingsError(": ".join([f"APP_{name.upper()}", *inside, reason])) from None
+        raise SettingsError(_describe(kind, error)) from None
+    except pydantic_settings.SettingsError as error:  # A list, dict or model that is not JSON.
+        field = re.search(r'field "(\w+)"', str(error))
+        if field is None:
+            raise SettingsError(str(error)) from None
+        reason = f"not valid JSON ({error.__cause__})"
+        raise SettingsError(f"{_variables_of(kind, field[1])[0]}: {reason}") from None
     _check_together(settings)
     return settings
 
 
-def _report_unknown(name: str) -> None:
-    suffixes = [known[4:] for known in _KNOWN]
-    if close := difflib.get_close_matches(name[4:].upper(), suffixes, n=1, cutoff=0.81):
-        raise SettingsError(f"{name} is not a setting: did you mean APP_{close[0]}?")
-    # Not an error: hosting platforms set names such as APP_ENV for their own use.
-    log.warning("%s is not a setting, and has no effect", name)
+@contextmanager
+def _only_these_variables(given: Mapping[str, str]) -> Iterator[None]:
+    """pydantic-settings parses lists, nested models and aliases only from the real environment.
+
+    The file's keys are there for this block alone, so that no child process inherits them.
+    """
+    before = {name: value for name, value in os.environ.items() if name.upper().startswith(_PREFIX)}
+    for name in before:
+        del os.environ[name]
+    try:
+        for name, value in given.items():
+            os.environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))
+        yield
+    finally:
+        for name in given:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
-def _check_together(settings: Settings) -> None:
-    if missing := [f"APP_{name.upper()}" for name in REQUIRED if not getattr(settings, name)]:
-        raise SettingsError(f"{' and '.join(missing)} must be set (`demo` needs no settings)")
+def _variables_of(kind: type[KitSettings], name: str) -> list[str]:
+    """The variables that set this field. `name` may also be an alias, as in pydantic's errors."""
+    field = kind.model_fields.get(name)
+    if field is None:
+        return [name.upper()]
+    alias = field.validation_alias
+    aliases = alias.choices if isinstance(alias, AliasChoices) else [alias]
+    return [each.upper() for each in aliases if isinstance(each, str)] or [_PREFIX + name.upper()]
+
+
+def _describe(kind: type[KitSettings], error: ValidationError) -> str:
+    def where(location: tuple[int | str, ...]) -> list[str]:  # A model validator's error has none.
+        names = [str(part) for part in location]
+        return [_variables_of(kind, names[0])[0], *names[1:]] if names else []
+
+    faults = error.errors()
+    if missing := [": ".join(where(each["loc"])) for each in faults if each["type"] == "missing"]:
+        return f"{' and '.join(missing)} must be set"
+    return ": ".join([*where(faults[0]["loc"]), faults[0]["msg"].removeprefix("Value error, ")])
+
+
+def _report_unknown(kind: type[KitSettings], given: Mapping[str, str]) -> None:
+    variables = (each for name in kind.model_fields for each in _variables_of(kind, name))
+    known = [each.removeprefix(_PREFIX) for each in variables if each.startswith(_PREFIX)]
+    delimiter = kind.model_config.get("env_nested_delimiter")
+    nested = tuple(each + delimiter for each in known) if delimiter else ()
+    for variable in given:
+        name = variable.removeprefix(_PREFIX)
+        if name in known or name.startswith(nested):
+            continue
+        if close := difflib.get_close_matches(name, known, n=1, cutoff=0.81):
+            raise SettingsError(f"{variable} is not a setting: did you mean {_PREFIX}{close[0]}?")
+        # Not an error: hosting platforms set names such as APP_ENV for their own use.
+        log.warning("%s is not a setting, and has no effect", variable)
+
+
+def _check_together(settings: KitSettings) -> None:
     if settings.auth == "none" and settings.api_keys:
         raise SettingsError("APP_AUTH=none contradicts APP_API_KEYS: set only one")
     if not (settings.api_keys or settings.auth == "none" or is_loopback(settings.host)):

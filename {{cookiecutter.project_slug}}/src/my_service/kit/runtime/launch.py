@@ -1,74 +1,84 @@
 """What happens outside the event loop: settings, logs, the listener, signals, the exit status."""
 
+import logging
 import os
 import socket
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 
 import anyio
+from fastapi import FastAPI
 
-from ... import NAME, service
 from ..concurrency.signals import Stop
-from ..concurrency.unwrap import unwrap_single
-from ..telemetry import logs, traces
-from ..upstream.transports import TransportSettingError
-from .environment import SettingsError, load_settings, read_environment, require_extra
+from ..telemetry import logs
+from .environment import SettingsError, as_variables, load_settings, read_environment
+from .process import observing
 from .server import listen
-from .settings import Settings
+from .serving import StartFailed, serve
+from .settings import KitSettings
+from .start_errors import describe_failure
+
+log = logging.getLogger(__name__)
 
 
-def launch(*, demo: bool) -> int:
+@dataclass(frozen=True, kw_only=True)
+class Demo:
+    defaults: Mapping[str, object]
+    """Settings that a variable may change."""
+    overrides: Mapping[str, object]
+    """Settings that none can."""
+    welcome: Callable[[str, KitSettings], str]
+    """What to print, given the service's URL, once it is serving."""
+
+
+def launch(
+    app: FastAPI, kind: type[KitSettings], demo: AbstractContextManager[Demo] | None = None
+) -> int:
+    """Serve the app until a signal, and return the exit status. Call it from the main thread."""
+    logging.root.handlers.clear()  # Some libraries add one of their own as they are imported.
+    logging.captureWarnings(True)
     logs.configure_logs("info")
     try:
-        with logs.sink.running(), ExitStack() as stack, unwrap_single():
-            return _run(stack, demo=demo)
-    except (SettingsError, TransportSettingError) as error:
-        print(f"{NAME}: {error}", file=sys.stderr)
+        with logs.sink.running(), ExitStack() as stack:
+            given = read_environment()
+            practice = stack.enter_context(demo) if demo else None
+            if practice is not None:
+                given = as_variables(practice.defaults) | given | as_variables(practice.overrides)
+            settings = load_settings(kind, given)
+            stack.enter_context(observing(app.title, settings))
+            return _run(app, settings, practice)
+    except SettingsError as error:
+        print(f"{app.title}: {error}", file=sys.stderr)
         return 2
 
 
-def _run(stack: ExitStack, *, demo: bool) -> int:
-    given: Mapping[str, object] = read_environment()
-    extras: list[service.Extra] = []
-    if demo:
-        from ...demo import practice, shop
+def _run(app: FastAPI, settings: KitSettings, demo: Demo | None) -> int:
+    def announce(url: str) -> None:
+        if demo is not None:
+            print(demo.welcome(url, settings), flush=True)
 
-        practice_url, given = stack.enter_context(practice.open_practice(given))
-        extras.append(partial(shop.open_shop, practice_url))
-    settings = load_settings(given)
-    logs.configure_logs(settings.log_level)
-    if traces.wanted():
-        require_extra(
-            "otel", "OTEL_EXPORTER_OTLP_ENDPOINT", "opentelemetry.exporter.otlp.proto.http"
-        )
-        stack.enter_context(traces.exporting())
     _raise_file_limit()
-    listener = stack.enter_context(_listen(settings))
-    if demo:
-        print(
-            practice.welcome(service.url_of(listener), needs_key=bool(settings.api_keys)),
-            flush=True,
-        )
-
     uvloop = settings.backend == "asyncio" and find_spec("uvloop") is not None
     waits = settings.drain_delay + settings.drain_timeout
-    with Stop(waits=waits, cleanup=settings.cleanup_timeout) as stop:
-        anyio.run(
-            service.run,
-            settings,
-            listener,
-            stop,
-            extras,
-            backend=settings.backend,
-            backend_options={"use_uvloop": True} if uvloop else {},
-        )
+    with _listen(settings) as listener, Stop(waits=waits, cleanup=settings.cleanup_timeout) as stop:
+        try:
+            anyio.run(
+                partial(serve, app, settings, listener, stop, announce),
+                backend=settings.backend,
+                backend_options={"use_uvloop": True} if uvloop else {},
+            )
+        except StartFailed as failed:
+            cause = failed.__cause__ or failed
+            log.debug("the start failed", exc_info=cause)
+            raise SettingsError(describe_failure(cause, settings)) from None
     return 1 if stop.failed else 0
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: KitSettings) -> socket.socket:
     try:
         return listen(settings.host, settings.port)
     except OSError as error:

@@ -18,6 +18,7 @@ from hypercorn.config import Config, Sockets
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..concurrency.unwrap import unwrap_single
+from ..web.lifetime import CRASH_IS_LOGGED
 from .connections import SLICE, Connections
 
 # Longer than AWS's load balancer (60 s) and Google's (600 s). The side that reuses a
@@ -56,9 +57,11 @@ class _Config(Config):
 
 
 class Server:
-    def __init__(self, app: ASGIApp, listener: socket.socket, send_timeout: float) -> None:
+    def __init__(
+        self, app: ASGIApp, state: dict[str, Any], listener: socket.socket, send_timeout: float
+    ) -> None:
         self.connections = Connections(keep_alive=KEEP_ALIVE, send_timeout=send_timeout)
-        self._app, self._config = app, _Config(listener)
+        self._app, self._state, self._config = app, state, _Config(listener)
         self._closing, self._closed = anyio.Event(), anyio.Event()
 
     def close_listener(self) -> None:
@@ -82,20 +85,32 @@ class Server:
     async def _http_only(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":  # No budget, key or drain would apply to it.
             await send({"type": "websocket.close"})
-        else:
-            await self._app(scope, receive, send)
+        elif scope["type"] == "http":
+            scope["state"] = self._state.copy()
+            try:
+                await self._app(scope, receive, send)
+            except Exception:
+                if not scope.get(CRASH_IS_LOGGED):
+                    raise
+        else:  # hypercorn's own lifespan. The app's is already running.
+            await receive()
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            await send({"type": "lifespan.shutdown.complete"})
 
 
 @asynccontextmanager
 async def open_server(
-    app: ASGIApp, listener: socket.socket, *, send_timeout: float
+    app: ASGIApp, state: dict[str, Any], listener: socket.socket, *, send_timeout: float
 ) -> AsyncIterator[Server]:
     """Serve during the block. Leaving it waits for the last connection. One for each process."""
-    server = Server(app, listener, send_timeout)
+    server = Server(app, state, listener, send_timeout)
     with unwrap_single():
         async with anyio.create_task_group() as group:
-            group.start_soon(server.connections.sweep)
-            group.start_soon(server._run)  # In this task, a clean stop would exit 1 on 3.11.
+            group.start_soon(server.connections.close_overdue)
+            # Run hypercorn in a child task. Awaited directly on Python 3.11, a clean shutdown
+            # exits with status 1.
+            group.start_soon(server._run)
             yield server
             server.close_listener()
             await server.wait_closed()

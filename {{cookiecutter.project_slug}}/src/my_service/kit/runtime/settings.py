@@ -1,4 +1,4 @@
-"""Every duration and limit, with its reason. Each is read from `APP_<NAME>` or `.env`."""
+"""The kit's durations and limits, with their reasons. They come from `APP_<NAME>` or `.env`."""
 
 import json
 import re
@@ -59,13 +59,15 @@ def _split(text: object) -> object:
 
 Url = Annotated[str, AfterValidator(_check_url)]
 Key = Annotated[SecretStr, AfterValidator(_check_key)]
+NamedUrls = Annotated[dict[str, Url], NoDecode, BeforeValidator(parse_json)]
+"""A JSON object from name to URL, in which a name that is given twice is an error."""
 Timeout = Annotated[float, Field(gt=0, le=1e6)]
 Wait = Annotated[float, Field(ge=0, le=1e6)]
 AnyCase = BeforeValidator(lambda text: str(text).lower())
 Limit = Annotated[int, Field(ge=1)]
 
 
-class Settings(BaseSettings):
+class KitSettings(BaseSettings):
     """Durations are seconds. Any timeout is valid beside any other: the earliest one wins."""
 
     model_config = SettingsConfigDict(
@@ -84,13 +86,6 @@ class Settings(BaseSettings):
     # Without keys only loopback is served, unless `auth` is "none": a gateway does the checking.
     api_keys: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(default_factory=list)
     auth: Literal["none"] | None = None
-
-    # Name to URL. A source is anything that answers `GET URL?q=...` with JSON.
-    sources: Annotated[dict[str, Url], NoDecode, BeforeValidator(parse_json)] = Field(
-        default_factory=dict, repr=False
-    )
-    # Gets a POST for each finished request, from background workers.
-    audit_url: Url | None = Field(None, repr=False)
 
     # One whole request, from its first body byte, retries included.
     request_budget: Timeout = 120
@@ -119,8 +114,8 @@ class Settings(BaseSettings):
     # [agent:start]
 
     # An OpenAI-compatible base URL, which usually ends in /v1.
-    model_url: Url | None = Field(None, repr=False)
-    model_name: str | None = None
+    model_url: Url = Field(repr=False)
+    model_name: str
     model_api_key: Key | None = None
     # One attempt at the model, in total: a long answer is normal.
     model_timeout: Timeout = 90
@@ -156,8 +151,3 @@ class Settings(BaseSettings):
         return backend
 
     # [storage:end]
-
-
-# `serve` never falls back to a fake.
-REQUIRED = ("model_url", "model_name")  # [agent]
-# [web only] REQUIRED = ("sources",)

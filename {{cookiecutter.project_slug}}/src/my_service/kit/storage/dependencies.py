@@ -5,12 +5,12 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from ..web.exchange import exchange_of
+from ..web.state import provided
 from .wiring import Storage
 
 
 async def get_storage(request: Request) -> Storage:
-    storage: Storage = request.app.state.storage
-    return storage
+    return provided(request, Storage)
 
 
 async def get_owner(request: Request) -> str:

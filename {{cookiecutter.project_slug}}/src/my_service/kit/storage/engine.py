@@ -126,4 +126,4 @@ async def open_engine(
         runner.drain.cancel()
         with bounded_cleanup(1, "the workflow engine"):
             await runner.drain.wait_idle()
-            await _in_thread(DBOS.destroy)
+            await _in_thread(partial(DBOS.destroy, destroy_registry=True))

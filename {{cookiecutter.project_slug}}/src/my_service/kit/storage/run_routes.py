@@ -14,7 +14,8 @@ from ..concurrency.streams import Emit
 from ..context import request_id
 from ..events import Event
 from ..problems import ProblemBody
-from ..web.sse import OPENAPI_STREAM, EventStream
+from ..web.openapi import OPENAPI_STREAM
+from ..web.sse import EventStream
 from . import runs
 from .dependencies import Owner, Store
 

@@ -38,7 +38,10 @@ _in_an_effect: ContextVar[bool] = ContextVar("in_an_effect", default=False)
 
 
 class Runner:
-    def __init__(self, database: Database, agent: Agent, run_budget: float) -> None:
+    def __init__(
+        self, database: Database, agent: Agent, run_budget: float, requests: Drain
+    ) -> None:
+        self._requests = requests
         self.drain = Drain()
         self.executing: list[str] = []
         self.parked: set[str] = set()
@@ -136,7 +139,9 @@ class Runner:
     @asynccontextmanager
     async def _unless_stopping(self, identifier: str, effect: Effect) -> AsyncIterator[None]:
         """A tool that started now might be cut. The replica that takes the run over can run it."""
-        if self.drain.draining and not _in_an_effect.get():  # One that has started needs its parts.
+        if (
+            self._requests.draining and not _in_an_effect.get()
+        ):  # One that has started needs its parts.
             self.parked.add(identifier)
             await anyio.sleep_forever()
         self._effects += 1
@@ -148,7 +153,7 @@ class Runner:
             self._effects -= 1
 
     async def wait_for_effects(self) -> None:
-        """Wait for the tools that have started and are not repeatable. Set `draining` first."""
+        """Wait for the tools that have started and are not repeatable."""
         while self._effects:  # noqa: ASYNC110 (only at shutdown)
             await anyio.sleep(0.01)
 

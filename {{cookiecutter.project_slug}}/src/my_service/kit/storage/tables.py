@@ -1,4 +1,4 @@
-"""The schema. After a change, `make migration MESSAGE="..."` writes the step that gets there.
+"""The kit's tables. The name of any that is added will start with `agent_`.
 
 Text from users and models is stored as JSON, because PostgreSQL refuses a NUL character.
 """
@@ -29,7 +29,7 @@ conversations = sa.Table(
     sa.Index("ix_conversations_owner_id", "owner", "id"),
 )
 
-# A turn's replies are written in one piece, so a tool call is never stored without its result.
+# Replies are written whole, as one JSON list in which every tool call has its result.
 turns = sa.Table(
     "turns",
     metadata,
@@ -86,3 +86,6 @@ replicas = sa.Table(
     sa.Column("id", sa.String(32), primary_key=True),
     sa.Column("beats", sa.BigInteger, nullable=False),
 )
+
+KIT_TABLES = frozenset(metadata.tables)
+"""Those above. The service adds its own to the same `metadata`, so foreign keys can name these."""

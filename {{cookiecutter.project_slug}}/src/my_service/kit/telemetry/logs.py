@@ -26,7 +26,6 @@ class _Sink(logging.Handler):
         super().__init__()
         self.dropped = 0
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._write, name="logs", daemon=True)
 
     def msg(self, line: str) -> None:
         if self._lines.qsize() < _BACKLOG:
@@ -44,12 +43,18 @@ class _Sink(logging.Handler):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._writer.start()
+        """Take the root logger's records, and write them out, for the length of the block."""
+        # The thread is made here and not at import. On Python 3.13.0, one that was made before
+        # a fork cannot be started after it.
+        writer = threading.Thread(target=self._write, name="logs", daemon=True)
+        writer.start()
+        logging.root.addHandler(self)
         try:
             yield
         finally:
+            logging.root.removeHandler(self)
             self._lines.put(None)
-            self._writer.join(0.3)
+            writer.join(0.3)
 
     def _write(self) -> None:
         while True:
@@ -118,6 +123,4 @@ def configure_logs(level: str) -> None:
         )
     )
     # Libraries log URLs, headers and bodies below WARNING, so only our own level is lowered.
-    logging.basicConfig(handlers=[sink], level=logging.WARNING, force=True)
     logging.getLogger(__name__.partition(".")[0]).setLevel(level.upper())
-    logging.captureWarnings(True)

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 from opentelemetry import trace
 
-from ... import NAME
-
 _FLUSH_TIMEOUT = 0.3
 
 
@@ -21,7 +19,7 @@ def wanted() -> bool:
 
 
 @contextmanager
-def exporting() -> Iterator[None]:
+def exporting(name: str) -> Iterator[None]:
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import Span, SpanProcessor, TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -31,7 +29,7 @@ def exporting() -> Iterator[None]:
             if "url.query" in (span.attributes or ()):  # FastAPI records what users search for.
                 span.set_attribute("url.query", "REDACTED")
 
-    os.environ.setdefault("OTEL_SERVICE_NAME", NAME)
+    os.environ.setdefault("OTEL_SERVICE_NAME", name)
     provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(HideQuery())
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))

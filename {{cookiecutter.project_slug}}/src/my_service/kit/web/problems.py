@@ -1,21 +1,11 @@
-"""How FastAPI's own errors become problems, and how problems are described in OpenAPI."""
-
-from typing import Any
+"""How FastAPI's own errors become problems."""
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ..problems import Problem, ProblemBody, known_problem
+from ..problems import Problem, known_problem
 
 MEDIA_TYPE = "application/problem+json"
-OPENAPI_RESPONSES: dict[int | str, dict[str, Any]] = {
-    statuses: {
-        "description": "A problem. `code` says which.",
-        "content": {MEDIA_TYPE: {"schema": ProblemBody.model_json_schema()}},
-    }
-    for statuses in ("4XX", "5XX")
-}
-
 _CODES = {401: "unauthorized", 403: "forbidden", 404: "not_found", 413: "body_too_large"}
 
 

@@ -23,8 +23,6 @@ from .exchange import Exchange, exchange_of
 
 _BUFFER = 256
 
-OPENAPI_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
-
 
 class StreamFailed(Exception):
     """Carries an error past FastAPI's handlers, which cannot answer once the status has gone."""

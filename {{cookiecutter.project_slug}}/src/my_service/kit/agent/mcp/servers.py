@@ -8,8 +8,7 @@ import logging
 import re
 import sys
 import zlib
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -23,8 +22,10 @@ from mcp.client.streamable_http import streamable_http_client
 from pydantic_core import from_json, to_json
 
 from ...concurrency.deadlines import call_timeout
-from ...concurrency.signals import Stop
-from ...concurrency.unwrap import leaves, unwrap_single
+from ...concurrency.fanout import fan_out
+from ...concurrency.unwrap import leaves
+from ...runtime.lifespan import Runtime
+from ...runtime.settings import KitSettings
 from ..registry import Context, OutcomeUnknown, Tool, ToolError
 from .config import ServerConfig, read_config
 from .stderr import open_stderr
@@ -148,7 +149,7 @@ class Connection:
             raise ToolError(f"the MCP server {self._name} is unavailable")
         return self._client, values
 
-    async def _call(self, name: str, arguments: str, context: Context) -> str:
+    async def _call(self, name: str, arguments: str, context: Context[Any]) -> str:
         client, values = self._prepare(arguments)
         try:
             result = await client.call_tool(name, values)
@@ -176,25 +177,22 @@ class Connection:
         return text
 
 
-@asynccontextmanager
-async def open_servers(path: Path, timeout: float, stop: Stop) -> AsyncIterator[dict[str, Tool]]:
-    """Yield the servers' tools. The dict stays up to date as servers come, go and change."""
+async def open_servers(runtime: Runtime[KitSettings], path: Path) -> dict[str, Tool]:
+    """Return the servers' tools. The dict stays up to date as servers come, go and change."""
     # The SDK's own log lines quote what servers send. Ours say which server failed, and how.
     for logger in ("mcp", "client"):
         logging.getLogger(logger).setLevel(logging.CRITICAL)
-    configs = await anyio.to_thread.run_sync(read_config, path)
+    configs, timeout = await anyio.to_thread.run_sync(read_config, path), runtime.policy.timeout
     tools: dict[str, Tool] = {}
-    connections = {name: Connection(name, each, timeout, tools) for name, each in configs.items()}
-    with unwrap_single():
-        async with anyio.create_task_group() as group:
-            for name, connection in connections.items():
-                group.start_soon(stop.supervise, f"MCP server {name}", connection.keep_open)
+    connections = [Connection(name, each, timeout, tools) for name, each in configs.items()]
 
-            async def all_tried() -> None:
-                for connection in connections.values():
-                    await connection.tried.wait()
+    async def keep_all_open() -> None:  # In one task group, so that they also close side by side.
+        await fan_out(Connection.keep_open, connections, limit=len(connections))
 
-            # So that the first request has its tools, unless a server is slow to start.
-            await stop.allow(_START_WAIT, all_tried, until_request=1)
-            yield tools
-            group.cancel_scope.cancel()
+    if connections:
+        await runtime.start("MCP servers", keep_all_open)
+    # Wait, so that the first request has its tools. A server that is slower joins in later.
+    with anyio.move_on_after(_START_WAIT):
+        for connection in connections:
+            await connection.tried.wait()
+    return tools

@@ -1,11 +1,12 @@
-"""The chat page. To remove it, delete this folder and the three mentions of it in `app.py`."""
+"""The chat page. To remove it, delete the three mentions of `page` in `app.py`."""
 
 from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from .... import NAME
+from ...runtime.lifespan import Runtime
+from ...web.state import provided
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _FILES = {
@@ -25,9 +26,9 @@ router = APIRouter(include_in_schema=False)
 
 @router.get("/page/config")
 async def config(request: Request) -> dict[str, Any]:
-    settings = request.app.state.settings
+    settings = provided(request, Runtime).settings
     return {
-        "name": NAME,
+        "name": request.app.title,
         "budget": settings.request_budget,
         "needs_key": bool(settings.api_keys),
         "scripted": settings.model_name == "scripted",

@@ -1,11 +1,7 @@
-"""Alembic runs this file. `config_for` supplies the connection and the schema."""
+"""Alembic runs this file as a script. `config_for` supplies what it needs."""
 
 from alembic import context
 
-context.configure(
-    connection=context.config.attributes["connection"],
-    target_metadata=context.config.attributes["metadata"],
-    render_as_batch=True,
-)
+context.configure(render_as_batch=True, **context.config.attributes)
 with context.begin_transaction():
     context.run_migrations()

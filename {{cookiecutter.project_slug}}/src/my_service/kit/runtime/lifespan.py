@@ -1,0 +1,171 @@
+"""What the app's lifespan opens first and closes last, on any server and in tests."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, Generic, TypeVar
+
+import anyio
+from fastapi import FastAPI
+from pydantic import SecretStr
+from starlette.types import Scope
+
+from ..concurrency.drain import Drain
+from ..concurrency.signals import Stop
+from ..concurrency.unwrap import unwrap_single
+from ..problems import ProblemBody
+from ..telemetry import logs, metrics, routes
+from ..telemetry.observers import CallObserver, request_ended
+from ..upstream.client import Policy, Upstream, open_upstream
+from ..web.access import Access
+from ..web.exchange import Exchange
+from ..web.lifetime import Rules
+from ..web.state import STATE_KEY, provided
+from .environment import load_settings, read_environment
+from .process import observing
+from .settings import KitSettings
+
+T = TypeVar("T")
+Settings = TypeVar("Settings", bound=KitSettings, covariant=True)
+
+
+class Runtime(Generic[Settings]):
+    """The running service: its settings, and the owner of everything that it opens.
+
+    Call its methods from the lifespan, before the `yield`. What they open is closed in reverse
+    order at shutdown, after the requests in flight have ended.
+    """
+
+    def __init__(self, settings: Settings, stop: Stop) -> None:
+        self.settings, self.stop = settings, stop
+        self.drain = Drain(settings.max_requests)
+        self.policy = Policy(
+            timeout=settings.call_timeout,
+            attempts=settings.max_attempts,
+            max_connections=settings.max_connections,
+            max_bytes=settings.max_body_bytes,
+            observer=CallObserver(),
+        )
+        """The settings' limits for an upstream, with logs, metrics and traces."""
+        self.state: dict[str, Any] = {STATE_KEY: {}}
+        """For the lifespan to yield."""
+        self._stack = AsyncExitStack()
+        self._waits: list[Callable[[], Awaitable[object]]] = [self.drain.wait_idle]
+        self._listeners: list[Callable[[dict[str, Any]], object]] = []
+
+    async def enter(self, resource: AbstractAsyncContextManager[T]) -> T:
+        """Open anything that works with `async with`, such as a database pool, until shutdown."""
+        return await self._stack.enter_async_context(resource)
+
+    async def open_upstream(
+        self, name: str, url: str, *, key: SecretStr | None = None, timeout: float | None = None
+    ) -> Upstream:
+        """An upstream with connections of its own, until shutdown.
+
+        `key` is sent as a bearer token. `timeout` is for each attempt in total, and defaults to
+        APP_CALL_TIMEOUT. For anything else, `enter` the kit's `open_upstream`.
+        """
+        policy = self.policy if timeout is None else replace(self.policy, timeout=timeout)
+        return await self.enter(open_upstream(name, url, policy, headers=bearer(key)))
+
+    async def start(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
+        """Run `task()` in the background. It is cancelled before anything opened earlier closes.
+
+        If it crashes or returns, that is logged, and `serve` drains and exits with status 1.
+        Under another server, /healthz and /readyz fail.
+        """
+        await self.enter(_in_background(partial(self.stop.supervise, name, task)))
+
+    def provide(self, thing: T) -> T:
+        """Let routes get this object with `provided(request, ItsClass)`. Returns it."""
+        self.state[STATE_KEY][type(thing)] = thing
+        return thing
+
+    def on_request_end(self, listener: Callable[[dict[str, Any]], object]) -> None:
+        """Call `listener` with the fields of each request's log line. It must not block."""
+        self._listeners.append(listener)
+
+    def on_drain(self, wait: Callable[[], Awaitable[object]]) -> None:
+        """Have shutdown await this too, after the requests and within APP_DRAIN_TIMEOUT."""
+        self._waits.append(wait)
+
+    async def wait_idle(self) -> None:
+        for wait in self._waits:
+            await wait()
+
+    def _request_ended(self, exchange: Exchange) -> None:
+        fields = request_ended(exchange)
+        for listener in self._listeners:
+            listener({**fields, "request_id": exchange.request_id})
+
+
+served: ContextVar[Runtime[Any] | None] = ContextVar("served", default=None)
+"""Set by `serve`, which must read the settings before there is an event loop."""
+
+
+@asynccontextmanager
+async def open_runtime(app: FastAPI, kind: type[Settings]) -> AsyncIterator[Runtime[Settings]]:
+    """Read the settings, and start logs, metrics and traces. Raises `SettingsError`."""
+    async with AsyncExitStack() as outer:
+        runtime = served.get()
+        if runtime is None:
+            settings = await anyio.to_thread.run_sync(
+                lambda: load_settings(kind, read_environment())
+            )
+            outer.enter_context(logs.sink.running())
+            outer.enter_context(observing(app.title, settings))
+            runtime = Runtime(settings, Stop(waits=0, cleanup=0))
+        runtime.provide(runtime)
+        runtime.provide(routes.Health(runtime.drain, runtime.stop))
+        metrics.in_flight.set_function(lambda: runtime.drain.in_flight)
+        await outer.enter_async_context(runtime._stack)
+        yield runtime
+        if not runtime.drain.draining:  # Another server has drained its requests, but no more.
+            runtime.drain.draining = True
+            with anyio.move_on_after(runtime.settings.drain_timeout):
+                await runtime.wait_idle()
+
+
+def rules_from_settings(
+    *,
+    public: Collection[str] = (),
+    problem_formats: Mapping[str, Callable[[ProblemBody], object]] | None = None,
+) -> Callable[[Scope], Rules]:
+    """The rules to pass to `protect`, in an app whose lifespan uses `open_runtime`.
+
+    With APP_API_KEYS set, every path needs a key, except the probes and those in `public`.
+    """
+
+    @lru_cache(maxsize=1)
+    def rules_for(runtime: Runtime[KitSettings]) -> Rules:
+        settings = runtime.settings
+        keys = [key.get_secret_value() for key in settings.api_keys]
+        return Rules(
+            budget=settings.request_budget,
+            heartbeat=settings.heartbeat,
+            max_body_bytes=settings.max_body_bytes,
+            drain=runtime.drain,
+            access=Access(
+                keys=keys, any_host=settings.auth == "none", public={*public, *routes.PATHS}
+            ),
+            probes=routes.PATHS,
+            problem_formats=problem_formats or {},
+            on_end=runtime._request_ended,
+        )
+
+    return lambda scope: rules_for(provided(scope, Runtime))
+
+
+def bearer(key: SecretStr | None) -> dict[str, str]:
+    return {"authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+
+
+@asynccontextmanager
+async def _in_background(task: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    with unwrap_single():
+        async with anyio.create_task_group() as group:
+            group.start_soon(task)
+            yield
+            group.cancel_scope.cancel()

@@ -1,0 +1,1 @@
+"""`make migration` writes its files here."""

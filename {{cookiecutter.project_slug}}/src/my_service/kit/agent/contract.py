@@ -1,4 +1,4 @@
-"""All that the HTTP side knows about an agent: one async function from a turn to events.
+"""All that the routes know about an agent: one async function from a turn to events.
 
 Events are `token` and `reasoning` (`{"text"}`), `tool_call` (`{"id", "name", "arguments"}`)
 and `tool_result` (`{"id", "name", "outcome", "content"}`).
@@ -50,3 +50,4 @@ class ToolResult:
 
 
 Agent = Callable[[Turn, Emit[Event]], Awaitable[Ending]]
+"""Emits the events of one turn. Budgets, departures and shutdown work by cancelling it."""

@@ -107,7 +107,11 @@ class Step:
 class _Draft:
     id: str
     maybe_echo: bool
-    """It repeats the call before it. Unless it gets arguments, that is all that it is."""
+    """Whether it has the same name as the call before it, and no id of its own.
+
+    Some servers resend a finished call's name. If no arguments follow, it is a duplicate and is
+    dropped.
+    """
     name: str = ""
     arguments: list[str] = field(default_factory=list)
 
@@ -127,7 +131,8 @@ class Assembler:
         chunk: _Chunk = _parse(data)
         if error := chunk.get("error") or ("choices" not in chunk and chunk.get("message")):
             raise ModelFailed(error)
-        if usage := chunk.get("usage"):  # A running total, where it comes more than once.
+        # Some servers send usage more than once. Each is the total so far, so the last one counts.
+        if usage := chunk.get("usage"):
             read, written = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
             self._usage = Usage(read, written, usage.get("total_tokens") or read + written)
         for choice in chunk.get("choices") or ():
@@ -152,7 +157,9 @@ class Assembler:
         index, given_id = delta.get("index"), delta.get("id") or ""
         name, arguments = function.get("name") or "", function.get("arguments") or ""
         draft = self._latest.get(index)
-        if draft and given_id and given_id != draft.id:  # Interleaved calls, told apart by id.
+        # Some servers send pieces of several calls in turn, under one index or none. Only the id
+        # tells which call this piece belongs to.
+        if draft and given_id and given_id != draft.id:
             earlier = (each for each in reversed(self._drafts) if each.id == given_id)
             draft = next(earlier, draft) if not name or index is None else draft
         if draft is None or _starts_another(draft, given_id, name, arguments):
@@ -175,7 +182,8 @@ class Assembler:
     def finish(self, taken_ids: set[str]) -> Step:
         reason = self.finish_reason or "stop"
         calls = []
-        # If the model was cut off, its last call is incomplete, and so is its plan.
+        # If the model was cut off, run none of its calls. The last is incomplete, and the others
+        # may make sense only together with calls that never came.
         for draft in [] if reason in _CUT_OFF else self._drafts:
             if draft.maybe_echo and not draft.arguments:
                 continue

@@ -15,6 +15,12 @@ from .journal import current_journal
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
+    """An `Agent`. It raises a `step_limit` problem if `max_steps` model calls bring no answer.
+
+    A tool's failure goes back to the model, and the model's own failure is raised. Cancelling it
+    stops the model and repeatable tools, and waits for any other tool that has started.
+    """
+
     ask_model: Callable[[Turn, Emit[Event]], Awaitable[Step]]
     run_tool: Callable[[ToolCall], Awaitable[ToolResult]]
     system_prompt: str

@@ -17,7 +17,7 @@ from .contract import Turn
 from .deltas import Assembler, ModelFailed, Step
 from .framing import EventDecoder, EventTooLarge
 
-# A compressing proxy holds tokens back until it has enough of them.
+# Ask for no compression. A proxy that compresses holds tokens back until it has enough of them.
 _HEADERS = {"accept": "text/event-stream", "accept-encoding": "identity"}
 # While tokens trickle in, they are read and sent on a few at a time. A wake-up and a write for
 # each one would cost more than all the rest of the request.
@@ -63,7 +63,8 @@ async def read_stream(reply: Reply, emit: Emit[Event]) -> Assembler:
             failure = reply.error("reported an error", str(error))
         except EventTooLarge:
             failure = reply.error(f"sent an event of more than {reply.max_bytes} bytes")
-        except ValueError:  # Not passed on: its text quotes the chunk.
+        # The error's text is left out, because it quotes the chunk, which may hold private text.
+        except ValueError:
             failure = reply.error("sent a malformed chunk")
         if assembler.size > size_before:  # Comments and empty deltas are not progress.
             reply.progress()

@@ -81,5 +81,6 @@ class ChunkStream(EventStream):
 
     def _chunk(self, delta: dict[str, str], finish_reason: str | None) -> bytes:
         choice = {"index": 0, "delta": self._role | delta, "finish_reason": finish_reason}
-        self._role = {}  # The SDK's accumulator needs it exactly once.
+        # Send the role in the first chunk only. The openai SDK joins the values of every chunk.
+        self._role = {}
         return b'%b,"choices":[%b]}\n\n' % (self._opening, to_json(choice))

@@ -45,6 +45,8 @@ class Tool:
 
 
 class Registry(dict[str, Tool]):
+    """Tools by name. Call it for a decorator: `tool = Registry()`, then `@tool()`."""
+
     def __call__(
         self, *, timeout: float | None = None, repeatable: bool = False
     ) -> Callable[[Function], Function]:

@@ -26,7 +26,8 @@ from .shelf import MemoryShelf, Shelf
 
 router = APIRouter(tags=["agent"])
 
-# The constraint makes pydantic refuse a lone surrogate, which could not be sent on as JSON.
+# With any constraint, pydantic refuses a string that holds a lone surrogate. Such a string could
+# not be sent on to the model as JSON.
 Text = Annotated[str, Field(min_length=0)]
 # [storage:start]
 # Text that cannot be an id becomes one that matches nothing, and so never reaches the database.

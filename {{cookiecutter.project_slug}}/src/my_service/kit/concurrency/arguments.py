@@ -9,5 +9,6 @@ def check_duration(seconds: float) -> None:
 
 
 def check_limit(value: float, name: str) -> None:
-    if not value >= 1:  # Written this way round so that NaN fails too.
+    # Not `value < 1`, which is false for NaN and would let it through.
+    if not value >= 1:
         raise ValueError(f"{name} must be at least 1, not {value}")

@@ -12,10 +12,11 @@ log = logging.getLogger(__name__)
 
 
 def bounded_cleanup(seconds: float, name: str) -> AbstractContextManager[None]:
-    """Shield the block from cancellation for at most `seconds`. Use it in `finally`.
+    """Let the block's awaits run although the task is cancelled. Use it in `finally`.
 
-    Giving up and failing are logged, not raised, so the error in flight is the one that the
-    caller sees. Work that must happen does not belong here: no shield outlasts a crash.
+    After `seconds` the block is abandoned with a warning. An error in it is logged and not raised,
+    so the caller still sees the error or cancellation that led here. For a step that must not stop
+    half-way, use `run_to_end`. No shield outlasts a crash.
     """
     check_duration(seconds)
     return _bounded(seconds, name)

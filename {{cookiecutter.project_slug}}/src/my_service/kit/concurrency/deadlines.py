@@ -69,7 +69,8 @@ class Deadline:
         _enclosing.set(self._outer)
         self._open = False
         if error is not None:
-            # asyncio fires equal timers in any order. The outer deadline must win a tie.
+            # When two deadlines are due together, asyncio may fire the inner one first. Cancel the
+            # outer one now, so that the caller sees the spent budget and does not retry.
             for outer in self._outer:
                 if outer._scope.deadline <= anyio.current_time():
                     outer._scope.cancel()
@@ -80,7 +81,8 @@ class Deadline:
     def restart(self) -> None:
         """Start the clock again, which makes this an idle timeout. It may run 2% long."""
         due = anyio.current_time() + self._seconds
-        if self._scope.deadline < due:  # The slack saves a new timer on nearly every call.
+        # Moving a deadline makes a new timer. With 2% to spare, most calls need not move it.
+        if self._scope.deadline < due:
             self._scope.deadline = due + self._seconds * 0.02
 
     def _copy(self) -> "Deadline":
@@ -101,12 +103,28 @@ class Deadline:
 
 
 def budget(seconds: float, name: str) -> Deadline:
-    """Cancel the block after `seconds`, and raise `BudgetExceeded`."""
+    """Bound a whole job: `with budget(30, "the import"):`.
+
+    After `seconds` the block is cancelled at its next `await`, and the `with` raises
+    `BudgetExceeded`, whose message uses `name`. Code that never awaits, and a thread that never
+    checks, are not stopped. Budgets and timeouts nest: the earliest deadline wins, and only its own
+    `with` raises. So an inner budget can shorten an outer one, but never extend it.
+
+    Never `yield` inside it, except in a context manager. Raises `ValueError` at once for NaN.
+    """
     return Deadline(seconds, name, BudgetExceeded)
 
 
 def call_timeout(seconds: float, name: str) -> Deadline:
-    """Cancel the block after `seconds`, and raise `CallTimeout`."""
+    """Bound one call: `with call_timeout(5, "the cache"):`.
+
+    It works like `budget`, but raises `CallTimeout`, which is a `TimeoutError`. Catch that to try
+    something else. If an enclosing budget runs out first, or at the same moment, you get its
+    `BudgetExceeded` instead, so a retry loop cannot outlive the job.
+
+    Its clock stops while `emit` waits for a slow client in an `EventStream`, because that wait is
+    not the callee's fault. A budget's clock never stops.
+    """
     return Deadline(seconds, name, CallTimeout)
 
 
@@ -143,7 +161,11 @@ _inherited: ContextVar[Inherited | None] = ContextVar("inherited_deadline", defa
 
 
 def time_left() -> float:
-    """Seconds to the nearest enclosing deadline: `inf` if none, 0 once cancelled."""
+    """Seconds until the nearest enclosing deadline, including those of plain anyio scopes.
+
+    It is `inf` if there is none, and 0 once the task is cancelled. Inside a shield, only deadlines
+    within the shield count. It cannot see `asyncio.timeout`.
+    """
     due = anyio.current_effective_deadline()
     if inherited := _inherited.get():
         due = min(due, inherited.due)
@@ -151,9 +173,10 @@ def time_left() -> float:
 
 
 async def stop_if_late() -> None:
-    """Take the cancellation now if a deadline has passed. Call it before any side effect.
+    """Raise the cancellation now if a deadline has passed. Call it before any side effect.
 
-    A checkpoint is not enough: after a blocked loop, asyncio lets one pass before the timer.
+    An ordinary checkpoint is not enough. After something has blocked the loop, asyncio lets a task
+    pass one more checkpoint before it runs the overdue timer, and a call could start in that gap.
     """
     while time_left() == 0:  # noqa: ASYNC110 (ends at the loop's next timer pass)
         await anyio.sleep(0.001)

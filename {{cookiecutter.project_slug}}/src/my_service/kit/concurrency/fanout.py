@@ -17,10 +17,14 @@ Result = TypeVar("Result")
 async def fan_out(
     fn: Callable[[Item], Awaitable[Result]], items: Iterable[Item], *, limit: int
 ) -> list[Result]:
-    """Return `fn(item)` for each item, in input order, with at most `limit` tasks at a time.
+    """Return `fn(item)` for each item, in input order, with at most `limit` calls at a time.
 
-    The first failure cancels the rest and is raised bare. Failures that land together are
-    raised as a group.
+    The first failure cancels the other calls, waits for them to end, and is raised as it is.
+    Failures that land together are raised as an `ExceptionGroup`. If the caller is cancelled, so is
+    every call. Nothing is still running when this returns or raises.
+
+    Cancelling a call does not undo it, so put a write in `run_to_end`. `items` is read lazily, and
+    may be long. Raises `ValueError` if `limit` is below 1.
     """
     check_limit(limit, "limit")
     slots = anyio.Semaphore(int(min(limit, sys.maxsize)), fast_acquire=True)
@@ -32,7 +36,9 @@ async def fan_out(
             with stray_cancellation_fails():
                 results[index] = await fn(item)
         except Exception:
-            group.cancel_scope.cancel()  # asyncio would start one more item before it noticed.
+            # Cancel the group here. On asyncio it learns of the error a moment later, and the loop
+            # below would start another item in that moment.
+            group.cancel_scope.cancel()
             raise
         slots.release()
 
@@ -57,7 +63,10 @@ async def fan_out(
 async def fan_out_settled(
     fn: Callable[[Item], Awaitable[Result]], items: Iterable[Item], *, limit: int
 ) -> list[Result | Exception]:
-    """Like `fan_out`, but a failure takes its item's place. Cancellation still propagates."""
+    """Like `fan_out`, but a call's error takes its place in the list, and the others go on.
+
+    The errors are not logged. Cancellation, and so an enclosing budget, still stops every call.
+    """
 
     async def settle(item: Item) -> Result | Exception:
         try:

@@ -24,7 +24,8 @@ async def run_killable(command: Sequence[str], stdin: bytes = b"") -> bytes:
     Raises `CalledProcessError` for a non-zero status. Windows kills only the child itself.
     """
     await stop_if_late()
-    # Cancelled half-way through its start, a process would exist with nobody holding it.
+    # Shield the start. If it were cancelled half-way, the process could exist without our having
+    # its handle to kill it by.
     with anyio.fail_after(5, shield=True):
         process = await anyio.open_process(command, stderr=None, start_new_session=True)
     output = bytearray()
@@ -37,7 +38,8 @@ async def run_killable(command: Sequence[str], stdin: bytes = b"") -> bytes:
                         output += chunk
         status = await process.wait()
     finally:
-        with suppress(ProcessLookupError, PermissionError):  # macOS: the latter for a zombie.
+        # The group may be gone already. For a zombie, macOS raises `PermissionError`.
+        with suppress(ProcessLookupError, PermissionError):
             if sys.platform == "win32":
                 process.kill()
             else:

@@ -55,7 +55,8 @@ class Stop:
         if self._watchdog is None:
             return
         self._watchdog.arm(self._cleanup + (self._waits if self._signals == 1 else 0))
-        with suppress(OSError):  # Closed: the loop has already ended.
+        # The socket is closed if the event loop has already ended.
+        with suppress(OSError):
             self._ringer.send(b"!")
 
     async def wait(self) -> None:

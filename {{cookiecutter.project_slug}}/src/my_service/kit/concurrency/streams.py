@@ -23,7 +23,7 @@ Producer = Callable[[Emit[T]], Awaitable[object]]
 
 log = logging.getLogger(__name__)
 
-# A checkpoint on every item would cost more than the item.
+# `emit` gives other tasks a turn only this often. A task switch costs more than a small item does.
 _ITEMS_PER_CHECKPOINT = 256
 
 
@@ -81,7 +81,8 @@ class Stream(Generic[T]):
             with stray_cancellation_fails(), unwrap_single():
                 self.result = await produce(self._emit)
         except Exception as error:
-            # Raised here, it would cancel the consumer and lose the buffered items.
+            # Keep the error for the consumer. Raising it in this task would cancel the consumer,
+            # which would lose the items that are still buffered.
             self._error = error
         self._ended = True
         self._announce_change()
@@ -99,10 +100,14 @@ class Stream(Generic[T]):
 def open_stream(
     produce: Producer[T], *, buffer: int, while_full: Callable[[], Around[object]] = nullcontext
 ) -> AbstractAsyncContextManager[Stream[T]]:
-    """Run `produce(emit)` for the length of the block. Leaving early cancels it, quietly.
+    """Run `produce(emit)` in a task of its own, and yield a stream of what it emits.
 
-    `emit` waits, inside `while_full()`, as long as `buffer` items are unread. The producer's
-    own child tasks may call it too.
+    Read it with `async for`. If the producer fails, you get the items that it had emitted, and then
+    its error. If it returns, the stream ends, and `result` holds its return value. Leaving the
+    block early cancels the producer and waits for it, without an error.
+
+    While `buffer` items are unread, `emit` waits, inside `while_full()`. The producer's own child
+    tasks may call `emit` too.
     """
     check_limit(buffer, "buffer")
     return _open(Stream(buffer, while_full), produce)

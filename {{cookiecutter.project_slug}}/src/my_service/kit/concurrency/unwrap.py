@@ -20,7 +20,8 @@ def leaves(error: BaseException) -> list[BaseException]:
 def _is_cancellation(error: BaseException) -> bool:
     try:
         return isinstance(error, anyio.get_cancelled_exc_class())
-    except anyio.NoEventLoopError:  # Used around `anyio.run()`.
+    # `unwrap_single` may be around `anyio.run()`, where there is no loop to ask.
+    except anyio.NoEventLoopError:
         return False
 
 

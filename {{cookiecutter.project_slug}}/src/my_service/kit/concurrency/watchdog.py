@@ -32,7 +32,8 @@ class Watchdog:
         if due < self._due:
             self._due = due
             self._changes.put(None)
-            # This one needs no GIL, so it also ends a process that is stuck in C code.
+            # Our own thread needs the GIL. faulthandler's timer does not, so it also ends a process
+            # that is stuck in C code.
             faulthandler.dump_traceback_later(seconds + 0.85, exit=True, file=_STDERR)
 
     def _watch(self) -> None:
@@ -40,7 +41,7 @@ class Watchdog:
         while (left := self._due - time.monotonic()) > 0:
             with suppress(queue.Empty):
                 self._changes.get(timeout=left)
-        # In another thread, because stderr may be a full pipe.
+        # Report from another thread. If stderr is a full pipe, writing to it blocks for ever.
         reporter = threading.Thread(target=_report, daemon=True)
         reporter.start()
         reporter.join(0.25)

@@ -62,9 +62,14 @@ def open_workers(
     drain_timeout: float = 3,
     carry: Sequence[ContextVar[Any]] = (),
 ) -> AbstractAsyncContextManager[Jobs]:
-    """Run submitted jobs, `limit` at a time. Leaving the block gives them `drain_timeout`.
+    """Run jobs in the background, `limit` at a time. Open it once, and `submit` from anywhere.
 
-    A job is free of its submitter's deadlines, and sees only the context variables in `carry`.
+    At most `backlog` jobs wait, and then `submit` raises `QueueFull`. A job is cancelled after
+    `job_timeout`. Its failure is logged, and never reaches the submitter or the other jobs. It is
+    free of its submitter's deadlines, and sees only the context variables in `carry`.
+
+    Leaving the block gives the jobs `drain_timeout`. Any that are left are cancelled or dropped,
+    with a warning. If the block raises or is cancelled, that happens at once.
     """
     check_limit(limit, "limit")
     check_limit(backlog, "backlog")

@@ -66,9 +66,11 @@ class Connection(H11Protocol):
         # keep-alive ran out. `_send` keeps the time in its place.
         self._server.idle_task = _NoIdleTask()
         self._transport: asyncio.WriteTransport | None = None
-        if hasattr(self._server, "writer"):  # Otherwise it is trio.
+        # hypercorn's asyncio server has a `writer`. Its trio server has a `stream`.
+        if hasattr(self._server, "writer"):
             self._transport = transport = self._server.writer.transport
-            # Nothing may wait in asyncio's buffer once a write has returned: `abort` drops it.
+            # Make a write wait until the kernel has all of it. `abort` drops whatever is still in
+            # the buffer of asyncio, which could be the end of a reply.
             transport.set_write_buffer_limits(0)
 
     async def _check_protocol(self, event: h11.Request) -> None:
@@ -79,7 +81,8 @@ class Connection(H11Protocol):
             await self._note_closed()
         await super().handle(event)
         if self.idle_since < math.inf and self.connection.trailing_data[0]:
-            # Half a request's head is a stall too, and no budget covers it yet.
+            # A client that has sent only part of its headers counts as stalled. The request's
+            # budget has not started, so nothing else would ever close it.
             self.stalled_since = min(self.stalled_since, anyio.current_time())
 
     async def stream_send(self, event: events.Event) -> None:
@@ -112,7 +115,8 @@ class Connection(H11Protocol):
     async def _send(self, event: Event) -> None:
         if isinstance(event, RawData):
             data, self._head = self._head + event.data, b""
-            if self._sending_head:  # It shares the body's write.
+            # Hold the status and headers back, so that they share one write with the body.
+            if self._sending_head:
                 self._head, self._sending_head = data, False
             elif data and (rest := self._write_at_once(data)) is not None:
                 await self._write(rest)
@@ -124,7 +128,11 @@ class Connection(H11Protocol):
             await self._server.protocol_send(event)
 
     def _write_at_once(self, data: bytes) -> bytes | None:
-        """The usual case, with no lock, shield or clock. Returns what is left to wait for."""
+        """Write a small piece straight to the socket, which needs no lock, shield or timer.
+
+        Returns None if all of it went out. Otherwise returns the bytes for `_write` to send and
+        wait for, which are empty if only the waiting is left.
+        """
         transport = self._transport
         if transport is None or len(data) > SLICE or transport.is_closing():
             return data
@@ -133,7 +141,9 @@ class Connection(H11Protocol):
 
     async def _write(self, data: bytes) -> None:
         for start in range(0, len(data) or 1, SLICE):
-            if start == 0 or time_left() > 0:  # Once cancelled, the rest shares one timeout.
+            # Each slice gets a fresh send timeout, unless the request is cancelled. Then the slices
+            # that are left share one, so that a slow client cannot hold up shutdown.
+            if start == 0 or time_left() > 0:
                 self.stalled_since = anyio.current_time()
             # A write that is cancelled half-way would corrupt the reply.
             with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (`close_overdue` is its bound)
@@ -144,7 +154,8 @@ class Connection(H11Protocol):
 
     async def _note_closed(self) -> None:
         self._closed = True
-        # A reader that is paused on a pipelined request would otherwise wait for ever.
+        # If the client had sent a second request, hypercorn's reader is paused until the first one
+        # ends. Reset the parser and wake the reader, or it waits for ever.
         self.connection = h11.Connection(h11.SERVER)
         await self.can_read.set()
 

@@ -24,7 +24,8 @@ from .connections import SLICE, Connections
 # Longer than AWS's load balancer (60 s) and Google's (600 s). The side that reuses a
 # connection must be the one that closes it, or some requests become 502s.
 KEEP_ALIVE = 620
-# For a request that is already on its way when the listener closes.
+# After the listener closes, idle connections stay open this long. A request may already be on its
+# way down one.
 _LAST_CALL = 0.2
 # Pythons that were built against old headers, as conda's are, lack the constant.
 _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25 if sys.platform == "linux" else None)
@@ -36,7 +37,8 @@ def listen(host: str, port: int) -> socket.socket:
     listener = socket.create_server((host, port), family=family, backlog=4096)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if _TCP_NOTSENT_LOWAT is not None:
-        # Or the kernel takes megabytes, and a slow reader looks stalled while they go out.
+        # Keep the kernel's send buffer small. Otherwise it takes megabytes at once, and a client
+        # that is reading them slowly looks to us as if it had stalled.
         with suppress(OSError):
             listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, SLICE)
     listener.setblocking(False)
@@ -83,7 +85,8 @@ class Server:
         self._closed.set()
 
     async def _http_only(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket":  # No budget, key or drain would apply to it.
+        # WebSockets are refused, because no budget, key or drain would apply to them.
+        if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         elif scope["type"] == "http":
             scope["state"] = self._state.copy()

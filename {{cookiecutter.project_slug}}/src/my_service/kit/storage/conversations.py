@@ -87,7 +87,10 @@ def continued(earlier: list[Message], asked: list[Message]) -> list[Message]:
 
 
 def lock(connection: sa.Connection, identifier: str | sa.ScalarSelect[str]) -> None:
-    """Take a conversation before its run, as a cascading delete does, or the two deadlock."""
+    """Lock a conversation. Do it before locking any of its runs.
+
+    Deleting a conversation locks them in that order, and the opposite order would deadlock with it.
+    """
     connection.execute(sa.select(c.id).where(c.id == identifier).with_for_update())
 
 

@@ -48,11 +48,13 @@ def create_engine(address: str, timeout: float, idle_timeout: float) -> sa.Engin
     except (sa.exc.ArgumentError, ValueError):
         url = sa.URL.create("unknown")
     options: dict[str, Any] = {"pool_size": _CONNECTIONS, "max_overflow": 0}
-    options |= {"pool_timeout": timeout, "hide_parameters": True}  # They hold users' text.
+    # Keep statements' parameters out of error messages, because they hold users' text.
+    options |= {"pool_timeout": timeout, "hide_parameters": True}
     if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
         milliseconds = math.ceil(timeout * 1000)
         limits = f"-c statement_timeout={milliseconds}"
-        # Or a replica that freezes inside a transaction keeps its locks for good.
+        # End a transaction that sits idle. Otherwise a replica that freezes inside one would keep
+        # its locks for ever.
         limits += f" -c idle_in_transaction_session_timeout={math.ceil(idle_timeout * 1000)}"
         arguments = {
             "connect_timeout": math.ceil(timeout),
@@ -75,14 +77,19 @@ def create_engine(address: str, timeout: float, idle_timeout: float) -> sa.Engin
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
-        connection.isolation_level = "IMMEDIATE"  # A deferred upgrade to a write cannot wait.
+        # Take the write lock when the transaction begins. If SQLite has to upgrade a read lock
+        # later, it fails at once and does not wait.
+        connection.isolation_level = "IMMEDIATE"
         connection.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON")
 
     return engine
 
 
 def _drop_read_only_connections(context: sa.engine.ExceptionContext) -> None:
-    """That is how a failover looks, and a new connection may reach the new primary."""
+    """Close a connection on which a write was refused as read-only.
+
+    After a failover the old primary answers that way, and a new connection may reach the new one.
+    """
     if getattr(context.original_exception, "sqlstate", None) == "25006":
         context.is_disconnect = True
 
@@ -107,7 +114,12 @@ class Database:
         self._threads = anyio.CapacityLimiter(1 if engine.name == "sqlite" else _CONNECTIONS)
 
     async def run(self, fn: Callable[[sa.Connection, *Args], T], *args: *Args) -> T:
-        """Return `fn(connection, *args)`. If this raises or is cancelled, it may still commit."""
+        """Return `fn(connection, *args)`, run in a thread as one transaction.
+
+        It commits if `fn` returns and rolls back if it raises. Raises `Unavailable`, a 503, in an
+        outage or after APP_DATABASE_TIMEOUT. The thread is not stopped by that or by cancellation,
+        so the transaction may still commit afterwards.
+        """
 
         def transaction() -> T:
             with self.engine.begin() as connection:

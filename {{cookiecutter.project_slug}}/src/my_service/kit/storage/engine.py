@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 _APPLICATION = "service"
 _QUEUE = "runs"
-# DBOS would use a hash of the code, and no deploy would then pick up the last one's runs.
+# DBOS resumes only workflows of its own application version, which by default is a hash of the
+# code. A fixed version lets each deploy pick up the last one's runs.
 _VERSION = "1"
 # A run that has brought down, or been caught in, this many restarts is given up.
 _RECOVERIES = 50
@@ -88,7 +89,8 @@ async def open_engine(
 ) -> AsyncIterator[Engine]:
     """`shared` is the service's pool, for the outbox. `own` is for DBOS's threads."""
     logger = logging.getLogger("dbos")
-    logger.addHandler(logging.NullHandler())  # Or it adds one that writes straight to stderr.
+    # DBOS adds a handler that writes straight to stderr, unless its logger has one already.
+    logger.addHandler(logging.NullHandler())
     logger.addFilter(_quieten)
     serializer = DBOSPortableJSONSerializer()  # The default is pickle.
     config: DBOSConfig = {
@@ -99,7 +101,8 @@ async def open_engine(
         "system_database_engine": own,
         "serializer": serializer,
         "use_listen_notify": False,
-        "notification_listener_polling_interval_sec": 0.1,  # Its exit waits for one of these.
+        # Short, because closing DBOS waits for one of these intervals to pass.
+        "notification_listener_polling_interval_sec": 0.1,
         "log_level": "WARNING",
     }
 
@@ -110,7 +113,8 @@ async def open_engine(
 
     DBOS(config=config)
     try:
-        DBOS.launch()  # It blocks, but only called from this thread does it use this event loop.
+        # This blocks, but it must be called here: DBOS runs workflows on its caller's event loop.
+        DBOS.launch()
         await DBOS.register_queue_async(
             _QUEUE, worker_concurrency=concurrency, polling_interval_sec=0.5
         )

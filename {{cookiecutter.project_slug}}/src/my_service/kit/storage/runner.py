@@ -55,12 +55,14 @@ class Runner:
         try:
             with suppress(ShuttingDown), self.drain.admit():
                 await self._attempt(identifier, new_id())
-                # A replica that wakes from a freeze can take the run back for a moment.
+                # The run may still be open: a replica that woke from a freeze can take it over from
+                # us for a moment. Then it must not be recorded as ended.
                 if not await self._database.insist(runs.still_open, [identifier]):
                     return
         finally:
             self.executing.remove(identifier)
-        # Any other exit would be recorded as the workflow's end. This one leaves it pending.
+        # The run is not over, so DBOS must keep it pending for another attempt. It records a return
+        # or any other error as the end of the workflow.
         raise asyncio.CancelledError
 
     async def stop_revoked(self) -> None:

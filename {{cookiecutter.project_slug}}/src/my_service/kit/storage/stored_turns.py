@@ -18,7 +18,8 @@ from . import conversations
 from .database import Database, Unavailable, new_id
 from .transcript import Transcript
 
-# A client that stops one turn and starts the next at once is ahead of the first one's cleanup.
+# A client may stop one turn and start the next at once, before the first has released the
+# conversation. So a busy conversation is tried again after each of these pauses.
 _PATIENCE = (0.05, 0.15, 0.3)
 
 

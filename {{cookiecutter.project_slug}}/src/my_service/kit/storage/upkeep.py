@@ -40,7 +40,8 @@ class Upkeep:
         self._runner = runner
         self._next_expiry = -math.inf
         self._idle_rounds: dict[str, int] = {}
-        # Each replica's count, and since when by our own clock: machines' clocks disagree.
+        # Each replica's count of beats, and when we first saw that count. The time is by our own
+        # clock, because machines' clocks disagree.
         self._seen: dict[str, tuple[int, float]] = {}
 
     async def run(self) -> None:
@@ -51,11 +52,14 @@ class Upkeep:
                 log.warning(
                     "upkeep is waiting for the database", extra={"reason": reason_for(error)}
                 )
-                self._seen.clear()  # Nobody could beat during an outage.
+                # Start the clocks again. No replica could beat during the outage, and none is dead
+                # for that.
+                self._seen.clear()
             await anyio.sleep(min(1, self._timeout / 4))
 
     async def _round(self) -> None:
-        # Work first and replicas second: a replica registers before it takes any work.
+        # List the work before the replicas. A replica registers before it takes any work, so in
+        # this order a new replica is never mistaken for a dead one.
         held = await self._database.run(conversations.held_by_requests)
         pending = await self._engine.pending()
         alive = await self._alive()
@@ -70,7 +74,10 @@ class Upkeep:
             await self._database.run(steps.forget_old_chats)
 
     async def _resume_dropped(self, pending: dict[str, str]) -> None:
-        """Ours, with no task for several rounds: it is not just starting or finishing."""
+        """Queue again any run that DBOS gave to this replica, and that no task here is running.
+
+        A run that is just starting or finishing looks the same, so wait for several rounds.
+        """
         mine = {run for run, replica in pending.items() if replica == self._turns.replica}
         idle = mine.difference(self._runner.executing)
         self._idle_rounds = {run: self._idle_rounds.get(run, 0) + 1 for run in idle}

@@ -66,7 +66,9 @@ class _Sink(logging.Handler):
                     data = data[os.write(_STDERR, data) :]
             if None in lines:
                 return
-            time.sleep(0.02)  # Waking for each line would take the GIL from the loop each time.
+            # Let lines gather. Waking for each one would take the GIL from the event loop each
+            # time.
+            time.sleep(0.02)
 
 
 sink = _Sink()
@@ -79,7 +81,7 @@ def _add_request_id(logger: object, method: str, event: EventDict) -> EventDict:
 
 
 def _escape(logger: object, method: str, event: EventDict) -> EventDict:
-    """The terminal renderer prints these as they are, so text from outside could forge a line."""
+    """Quote control characters. On a terminal, a line break in a value could forge a log line."""
     for key, value in event.items():
         if isinstance(value, str) and not value.isprintable() and key not in ("stack", "exception"):
             event[key] = repr(value)

@@ -17,7 +17,7 @@ from . import metrics, traces
 
 log = structlog.get_logger()
 
-# `labels()` takes a lock and validates its arguments every time.
+# Cached, because `labels()` takes a lock and validates its arguments on every call.
 _calls, _requests = cache(metrics.calls.labels), cache(metrics.requests.labels)
 _latency = cache(metrics.latency.labels)
 

@@ -27,14 +27,15 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
         self._session = aiohttp.ClientSession(
             connector=Connector(limit=0, ssl=tls, keepalive_timeout=keep_alive),
             cookie_jar=aiohttp.DummyCookieJar(),  # One user's cookie must not serve the next.
-            timeout=aiohttp.ClientTimeout(),  # None: cancel scopes do that.
+            timeout=aiohttp.ClientTimeout(),  # No timeouts of its own: `call_timeout` has them.
             auto_decompress=False,
         )
         self._session._retry_connection = False  # It would replay a GET, PUT or DELETE by itself.
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         headers = {name.decode(): value.decode() for name, value in request.headers.raw}
-        # A plain request is read by the proxy. In a tunnel, only the CONNECT is.
+        # The proxy's credentials go only where the proxy reads them. For HTTPS that is the CONNECT
+        # request: the request inside the tunnel would hand them to the upstream.
         tunnel = request.url.scheme == "https"
         response = await self._session.request(
             request.method,

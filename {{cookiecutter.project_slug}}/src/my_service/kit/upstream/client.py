@@ -53,18 +53,30 @@ class Observer:
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """The limits for one upstream. Durations are seconds."""
+
     timeout: float = 10
     """One attempt in total: the wait for a connection, and the whole body."""
     idle_timeout: float | None = None
-    """Between calls of `Reply.progress()`."""
+    """The longest wait between two calls of `Reply.progress()`."""
     attempts: int = 3
+    """For a call that may be repeated, the first attempt included."""
     max_connections: int = 1000
+    """Further calls wait for a connection, within their timeout."""
     max_bytes: int = 8 * 1024 * 1024
+    """For a reply that is read whole, after it has been inflated."""
     observer: Observer = field(default_factory=Observer)
 
 
 class Upstream:
-    """Calls raise `CallTimeout` or `UpstreamError`. Cancelling one closes its connection."""
+    """One service that we call. Get it from `open_upstream`, and share it between requests.
+
+    A call raises `CallTimeout` if an attempt takes longer than the policy allows, and
+    `UpstreamError` for no answer, a status outside 2xx, or a reply that is damaged or too large.
+    Cancelling a call closes its connection, but the upstream may still do the work. Each call
+    passes on the request's id and the time that is left. No cookie is kept and no redirect is
+    followed.
+    """
 
     def __init__(
         self, name: str, url: httpx.URL, headers: Mapping[str, str], policy: Policy, pool: Pool
@@ -83,6 +95,7 @@ class Upstream:
         self._retrier = Retrier(policy.attempts, partial(policy.observer.retry, name))
 
     async def get_json(self, path: str = "", params: Mapping[str, str] | None = None) -> Any:
+        """GET, and parse the reply. A passing failure is retried. A 204 gives None."""
         return await self.call("GET", path, Reply.json, params=params, repeatable=True)
 
     async def post_json(
@@ -93,6 +106,7 @@ class Upstream:
         headers: Mapping[str, str] | None = None,
         repeatable: bool = False,
     ) -> Any:
+        """POST JSON, and parse the reply. It is sent once, unless you say it is `repeatable`."""
         return await self.call(
             "POST", path, Reply.json, json=json, headers=headers, repeatable=repeatable
         )
@@ -108,9 +122,11 @@ class Upstream:
         headers: Mapping[str, str] | None = None,
         repeatable: bool = False,
     ) -> T:
-        """Send a request, and return what `read` makes of a 2xx reply, within the timeout.
+        """Send a request, and return what `await read(reply)` makes of a 2xx reply.
 
-        `path` is added to the upstream's URL. Only a `repeatable` call is ever retried.
+        `path` is added to the upstream's URL. `read` runs inside the attempt's timeout, and the
+        reply is closed when it returns. Only a `repeatable` call is retried: after a connection
+        error, a 429, 500, 502, 503 or 504, and never after a timeout or `Reply.progress()`.
         """
         body = b"" if json is None else to_json(json)
         sent = self._headers | {key.lower(): value for key, value in (headers or {}).items()}
@@ -181,17 +197,21 @@ class Upstream:
     def _scrub(self, request: httpx.Request, reason: str) -> str:
         headers = [value for name, value in request.headers.items() if name not in _PLAIN_HEADERS]
         secrets = [*secrets_in([self._password, *headers]), *request.url.params.values()]
-        target = request.url.raw_path  # A webhook's secret is in its path.
+        # The path counts as something that we sent, because a webhook keeps its secret there.
+        target = request.url.raw_path
         sent = target + "\n".join([unquote_plus(target.decode()), *headers]).encode()
         secrets = [each for each in secrets if len(each) > 3]
         return scrub(reason, secrets=secrets, sent=sent + request.content)
 
 
 async def _refusal(reply: Reply) -> UpstreamError:
-    if time_left() < 0.005:  # It obeyed the deadline that we sent, so let that take the blame.
+    # We sent our deadline in X-Request-Timeout-Ms, so this error is probably the upstream obeying
+    # it. Wait for our own timer, so that the caller sees a timeout and not a 502.
+    if time_left() < 0.005:
         await anyio.sleep(0.01)
     words = b""
-    with anyio.move_on_after(0.1), suppress(UpstreamError):  # The status is already the answer.
+    # The body only adds detail to the log, so do not wait long for it, or fail over it.
+    with anyio.move_on_after(0.1), suppress(UpstreamError):
         while len(words) < 4096 and (chunk := await reply.receive()):
             words += chunk
     error = reply.error(
@@ -208,7 +228,12 @@ async def _refusal(reply: Reply) -> UpstreamError:
 async def open_upstream(
     name: str, url: str, policy: Policy = Policy(), *, headers: Mapping[str, str] | None = None
 ) -> AsyncIterator[Upstream]:
-    """Open it once and share it. `name` is what errors, logs and metrics call it."""
+    """Yield an `Upstream` with connections of its own, which are closed when the block ends.
+
+    Nothing connects until the first call. `name` is what errors, logs and metrics call it, so that
+    they need not show the URL. `headers` go with every call, and are blanked in logged errors. The
+    standard proxy and certificate variables apply.
+    """
     parsed = httpx.URL(url)
     async with open_pool(parsed, policy.max_connections) as pool:
         policy.observer.pool(name, pool)

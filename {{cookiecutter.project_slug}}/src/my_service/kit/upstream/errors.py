@@ -9,7 +9,12 @@ _ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})")
 
 
 class UpstreamError(Exception):
-    """The message is safe for clients. `reason` is for the log, and may name an address."""
+    """An upstream did not answer, refused, or sent a reply that cannot be used.
+
+    If it leaves a route, the client gets a 502 with this message, which names the upstream and
+    nothing private. `status` is the reply's status, if that was the fault. `reason` is for the log,
+    and may name an address. `transient` says whether another attempt might work.
+    """
 
     def __init__(
         self,
@@ -27,7 +32,10 @@ class UpstreamError(Exception):
 
 
 def describe(error: Exception) -> str:
-    """Not its `repr`, or the `str` of one with a status: aiohttp puts URLs and headers there."""
+    """The error's type and words, for the log.
+
+    aiohttp puts URLs and headers in an error's `repr`, and in its `str` if it has a status.
+    """
     if status := getattr(error, "status", None):
         return f"{type(error).__name__}: {status} {getattr(error, 'message', '')}"
     return f"{type(error).__name__}: {error}"
@@ -42,11 +50,12 @@ def secrets_in(values: Iterable[str]) -> list[str]:
 def scrub(reason: str, *, secrets: Iterable[str], sent: bytes) -> str:
     """Shorten an upstream's words, and blank any credential or echo of what it was sent."""
     reason = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), reason[: _REASON_LENGTH * 14])
-    reason = reason.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # Join pairs.
+    # An escaped emoji has become two surrogates. Join them, so that it matches what we sent.
+    reason = reason.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     reason = reason.replace("\\/", "/")  # Some JSON writers escape it, and base64 is full of it.
     for secret in secrets:
         reason = reason.replace(secret, "***")
-    # Echoes come from the start or the end of a request, and this bounds the search.
+    # Search only the two ends of a large request, which are the parts that upstreams quote.
     haystack = (sent[:65536] + sent[-65536:]).decode(errors="replace")
     reason = reason[:_REASON_LENGTH]
     kept = list(reason)

@@ -60,7 +60,9 @@ class Reply:
     async def receive(self) -> bytes:
         """The next piece of the body; empty at its end."""
         self._reads += 1
-        if self._reads % 8 == 0:  # asyncio cannot cancel a task whose next read is always ready.
+        # asyncio cancels a task only when it waits. If an upstream is so fast that data is always
+        # ready, this one would never wait, and its timeout would never fire.
+        if self._reads % 8 == 0:
             await checkpoint_if_cancelled()
         try:
             if self._inflater is None:

@@ -41,7 +41,9 @@ class Retrier:
     async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
         self._allowance = min(RESERVE, self._allowance + RETRIES_PER_CALL)
         try:
-            return await attempt()  # Nearly every call ends here, and pays nothing for tenacity.
+            # The first attempt runs without tenacity. Nearly all succeed, and setting it up is
+            # costly.
+            return await attempt()
         except (UpstreamError, ConnectionError) as error:
             failures = [error]
 
@@ -61,7 +63,9 @@ class Retrier:
         try:
             return await retrying(resume)
         except UpstreamError as error:
-            error.transient = False  # Or a retrier further out would multiply the attempts.
+            # Mark it as final. Otherwise an enclosing retrier, such as that of a caller, would
+            # multiply the attempts.
+            error.transient = False
             raise
 
     def _must_stop(self, state: tenacity.RetryCallState) -> bool:

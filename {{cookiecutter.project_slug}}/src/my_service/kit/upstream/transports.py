@@ -32,7 +32,9 @@ def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
 @cache
 def tls_context(*, needed: bool) -> ssl.SSLContext:
     """Verifies against SSL_CERT_FILE, SSL_CERT_DIR or certifi. Reads files: use a thread."""
-    if not needed:  # Without roots it trusts nobody, and saves plain HTTP the load time.
+    # Loading the roots is slow, and plain HTTP has no use for them. A context without any trusts
+    # nobody, so it is safe if it is ever used.
+    if not needed:
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         return httpx.create_ssl_context()

@@ -30,7 +30,7 @@ class Access:
     def __init__(
         self, *, keys: Iterable[str] = (), any_host: bool = False, public: Collection[str] = ()
     ) -> None:
-        # Digests have one length, so comparing them does not give away a key's length.
+        # Compare digests and not keys, so that the time taken does not reveal a key's length.
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
         self._any_host = any_host or bool(self._digests)
         self._public = frozenset(public)

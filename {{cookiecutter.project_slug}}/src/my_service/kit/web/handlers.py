@@ -26,7 +26,10 @@ def add_handlers(app: FastAPI) -> None:
 
 
 def has_catch_all(app: FastAPI) -> bool:
-    """Starlette runs such a handler outside all middleware, so the error must travel there."""
+    """Whether the app has its own handler for crashes.
+
+    Starlette runs that one outside all middleware, so we must leave the reply to it.
+    """
     return Exception in app.exception_handlers or 500 in app.exception_handlers
 
 

@@ -66,7 +66,8 @@ class Connection:
             await anyio.sleep(backoff)
 
     async def _connect_and_watch(self) -> None:
-        # The scope must enclose the client's whole life, so it is disarmed instead of left.
+        # The timeout is only for connecting. But the client opens a task group inside it, and
+        # scopes must close in order, so it stays open and its deadline is removed.
         with anyio.fail_after(_CONNECT_TIMEOUT) as connecting:
             async with AsyncExitStack() as stack:
                 client = await stack.enter_async_context(await self._create_client(stack))
@@ -91,7 +92,8 @@ class Connection:
             http = await stack.enter_async_context(await anyio.to_thread.run_sync(create))
             return Client(streamable_http_client(config.url, http_client=http), cache=None)
         command = [config.command or "", *config.args]
-        if sys.platform != "win32":  # There, the SDK ties the server to us with a job object.
+        # tether.py makes the server end with the service. On Windows the SDK does that itself.
+        if sys.platform != "win32":
             command = [
                 sys.executable,
                 "-I",
@@ -165,7 +167,8 @@ class Connection:
             log.warning("%s", what)
             raise OutcomeUnknown(what) from None
         except anyio.get_cancelled_exc_class():
-            self._doubt.set()  # It may have hung.
+            # The call timed out or its client left. Check now whether the server has hung.
+            self._doubt.set()
             raise
         parts = [
             getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")

@@ -103,3 +103,44 @@ def program(*names):
 def blocks(page, language):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", text)
+
+
+def follow(page, folder):
+    """Make the edits that a page asks for: "Append to", "Replace" or "In" a file, then the code."""
+    edits = re.findall(r"(?ms)\b(Append to|Replace|In)\s`(\S+?)`:\s+```\w+\n(.*?)^```$", page)
+    assert len(edits) == len(re.findall("```(?:python|diff)", page)) > 0
+    for verb, name, code in edits:
+        text = (folder / name).read_text() if (folder / name).exists() else ""
+        if verb == "In":
+            for hunk in code.split("@@\n"):
+                before, after = (
+                    "".join(line[1:] for line in hunk.splitlines(True) if line[0] != left_out)
+                    for left_out in "+-"
+                )
+                assert text.count(before) == 1, (name, before)
+                text = text.replace(before, after)
+        else:
+            text = f"{text}\n\n{code}" if text and verb == "Append to" else code
+        (folder / name).write_text(text)
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    kept = (path for path in files if "__pycache__" not in path.parts)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in kept}
+
+
+def commit(folder):
+    identity = ["user.name=Test", "user.email=test@example.com", "commit.gpgsign=false"]
+    git = ["git", *(part for each in identity for part in ("-c", each))]
+    for arguments in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Change"]):
+        run(*git, *arguments, cwd=folder)
+
+
+def copy_template(folder):
+    for name in (SERVICE.name, "hooks"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("cookiecutter.json", ".gitattributes"):
+        shutil.copy(ROOT / name, folder)
+    commit(folder)

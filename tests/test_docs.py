@@ -1,37 +1,60 @@
-"""The tutorial and the pydantic-ai recipe run as written, and what the docs point to exists."""
+"""The tutorial and the recipes run as written, and what the docs point to exists."""
 
+import os
 import re
 import shutil
 from urllib.parse import unquote
 
-from .support import ROOT, SERVICE, blocks, generate, tool
+from .support import ROOT, SERVICE, follow, generate, run, tool
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
+
+
+def follow_recipes(project, *names):
+    for name in names:
+        text = (ROOT / f"docs/recipes/{name}.md").read_text()
+        for package in re.findall(r"`uv add '(.*?)'`", text):
+            tool("uv", "add", "-q", package, cwd=project)
+        follow(text, project / "src/acme_agent")
+
+
+def drill(project, *names):
+    for name in names:
+        shutil.copy(ROOT / f"tests/recipes/{name}_drills.py", project / f"tests/test_{name}.py")
+    files = [f"tests/test_{name}.py" for name in names]
+    return tool("uv", "run", "--all-extras", "pytest", *files, cwd=project).stdout
 
 
 def test_the_tutorial(tmp_path):
     project = generate(tmp_path / "out")
-    text = (ROOT / "docs/tutorial.md").read_text()
-    for name, code in zip(
-        re.findall(r"Append to\s`(.*?)`", text), blocks("tutorial.md", "python"), strict=True
-    ):
-        before = (project / name).read_text() + "\n\n" if (project / name).exists() else ""
-        (project / name).write_text(before + code)
-    tool("ruff", "format", "--diff", cwd=project)
-    tool("ruff", "check", cwd=project)
-    done = tool("uv", "run", "--all-extras", "pytest", "tests/test_mine.py", cwd=project)
-    assert "4 passed" in done.stdout
+    follow((ROOT / "docs/tutorial.md").read_text(), project)
+    output = run("make", "lint", "test-mine", cwd=project).stdout
+    assert re.search(r"tests/test_drills.py \.{4} .*tests/test_mine.py \.{2} ", output, re.S)
+
+
+def test_the_recipes_for_resources(tmp_path):
+    project = generate(tmp_path / "out", kind="web")
+    follow_recipes(project, "upstream", "database-pool", "audit")
+    run("make", "format", "lint", cwd=project)
+    postgres = (SERVICE / "tests/kit/storage/postgres.py").read_text()
+    (project / "tests/postgres.py").write_text(postgres.replace("..support", ".kit.support"))
+    output = drill(project, "resource")
+    assert "4 passed" in output or ("4 skipped" in output and not os.environ.get("CI"))
+
+
+def test_an_upstream_or_a_pool_takes_under_ten_lines():
+    for name in ("upstream", "database-pool"):
+        text = (ROOT / f"docs/recipes/{name}.md").read_text()
+        diffs = re.findall(r"(?s)In `(?:settings|service).py`:\s+```diff(.*?)```", text)
+        assert len(diffs) == 2
+        assert len(re.findall(r"(?m)^\+", "".join(diffs))) < 10
 
 
 def test_other_frameworks_behind_the_same_routes(tmp_path):
     project = generate(tmp_path / "out")
-    [recipe] = blocks("agent.md", "python")
-    (project / "src/acme_agent/agent/wiring.py").write_text(recipe)
-    shutil.copy(ROOT / "tests/recipe_drills.py", project / "tests/test_recipe.py")
-    shutil.copy(ROOT / "tests/langgraph_drills.py", project / "tests/test_langgraph.py")
-    tool("uv", "add", "pydantic-ai-slim[openai]", "langgraph", cwd=project)
-    drills = ["tests/test_recipe.py", "tests/test_langgraph.py"]
-    assert "6 passed" in tool("uv", "run", "--all-extras", "pytest", *drills, cwd=project).stdout
+    follow_recipes(project, "pydantic-ai")
+    tool("uv", "add", "-q", "langgraph", cwd=project)
+    assert "6 passed" in drill(project, "pydantic_ai", "langgraph")
 
 
 def test_links_and_named_drills_exist():

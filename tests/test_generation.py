@@ -1,42 +1,27 @@
 import json
 import re
-import shutil
 import tomllib
 
 import pytest
 
-from .support import KINDS, ROOT, SERVICE, cookiecutter, generate, run, tool
-
-GIT = [
-    "git",
-    "-c",
-    "user.name=Test",
-    "-c",
-    "user.email=test@example.com",
-    "-c",
-    "commit.gpgsign=false",
-]
-
-
-def contents(project):
-    files = (path for path in project.rglob("*") if path.is_file())
-    return {str(path.relative_to(project)): path.read_bytes() for path in files}
-
-
-def commit(folder):
-    for arguments in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Change"]):
-        run(*GIT, *arguments, cwd=folder)
+from .support import (
+    KINDS,
+    ROOT,
+    SERVICE,
+    commit,
+    contents,
+    cookiecutter,
+    copy_template,
+    generate,
+    run,
+    tool,
+)
 
 
 @pytest.fixture
 def repository(tmp_path):
-    folder = tmp_path / "template.git"
-    for name in (SERVICE.name, "hooks"):
-        shutil.copytree(ROOT / name, folder / name)
-    for name in ("cookiecutter.json", ".gitattributes"):
-        shutil.copy(ROOT / name, folder)
-    commit(folder)
-    return folder
+    copy_template(tmp_path / "template.git")
+    return tmp_path / "template.git"
 
 
 @pytest.mark.parametrize(
@@ -69,14 +54,38 @@ def test_every_declared_dependency_is_a_refused_name():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["Z", "My Service", "Very long " * 6 + "one"])
-def test_any_length_of_name_passes_the_format_check_with_no_marker_left(tmp_path, kind, name):
-    project = generate(tmp_path / "out", project_name=name, kind=kind)
+@pytest.mark.parametrize("example", ["yes", "no"])
+def test_any_length_of_name_passes_the_format_check_with_no_marker_left(
+    tmp_path, kind, name, example
+):
+    project = generate(tmp_path / "out", project_name=name, kind=kind, example=example)
     leftovers = rb"\[(agent|storage)(:\w+)?\]| only\] |cookiecutter"
+    if example == "no":
+        leftovers += rb"|# example|example: (start|end)|remove.example"
     if name != "My Service":
         leftovers += rb"|my[-_]service|My Service"
     assert not [path for path, data in contents(project).items() if re.search(leftovers, data)]
     tool("ruff", "format", "--no-cache", "--diff", cwd=project)
     tool("ruff", "check", "--no-cache", cwd=project)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_kit_is_the_same_in_every_project_and_the_owners_part_is_small(tmp_path, kind):
+    one = generate(tmp_path / "one", project_name="A", kind=kind) / "src/a"
+    other = generate(tmp_path / "other", description="Other", kind=kind, example="no")
+    assert contents(one / "kit") == contents(other / "src/acme_agent/kit")
+    own = [data for path, data in contents(one).items() if not path.startswith(("kit/", "demo/"))]
+    assert sum(data.count(b"\n") for data in own) < (300 if kind == "web" else 500)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_removing_the_example_gives_the_project_that_never_had_it(tmp_path, kind):
+    project = generate(tmp_path / "yes", kind=kind)
+    kits_tests = contents(project / "tests/kit")
+    run("make", "remove-example", cwd=project)
+    assert contents(project) == contents(generate(tmp_path / "no", kind=kind, example="no"))
+    assert contents(project / "tests/kit") == kits_tests
+    assert not (project / "src/acme_agent/search").exists()
 
 
 def test_awkward_answers_under_a_non_utf8_locale(tmp_path):
@@ -142,12 +151,12 @@ def test_cruft_brings_a_template_change_and_keeps_the_users_edit(repository, tmp
     tool("cruft", "create", repository, "-y", "--extra-context", answers, cwd=tmp_path)
     project = tmp_path / "acme-agent"
     settings = project / "src/acme_agent/settings.py"
-    settings.write_text(settings.read_text().replace("Field(8000", "Field(9000"))
+    settings.write_text(settings.read_text().replace("This service's", "My very"))
     commit(project)
     append(repository / SERVICE.name / "src/my_service/settings.py", "NEW = 1  # [agent]\n")
     commit(repository)
 
     tool("cruft", "update", "-y", cwd=project)
-    assert "Field(9000" in settings.read_text()
+    assert "My very own" in settings.read_text()
     assert settings.read_text().endswith("NEW = 1\n")
     assert not list(project.rglob("*.rej"))

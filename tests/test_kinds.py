@@ -4,43 +4,73 @@ import glob
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
 import httpx
 import pytest
 
-from .support import CHAT, KINDS, generate, run, running
+from .support import CHAT, generate, logged, run, running
+
+# Every supported Python gets the drills: hypercorn and asyncio stop differently on each.
+RUNS = [
+    ("durable-agent", "yes", "3.14"),
+    ("agent", "yes", "3.11"),
+    ("web", "yes", "3.13"),
+    ("web", "no", "3.12"),
+]
 
 
-def newest_python():
-    for minor in (14, 13, 12):
-        pyenv = glob.glob(os.path.expanduser(f"~/.pyenv/versions/3.{minor}.*/bin/python"))
-        for path in filter(None, [shutil.which(f"python3.{minor}"), *pyenv]):
-            if subprocess.run([path, "-V"], capture_output=True).returncode == 0:
-                return path
+def find_python(version):
+    """pyenv's come first, oldest first, because a release's first builds have the most quirks."""
+    pyenv = sorted(glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin/python")))
+    for path in filter(None, [*pyenv, shutil.which(f"python{version}")]):
+        if subprocess.run([path, "-V"], capture_output=True).returncode == 0:
+            return path
+    assert not os.environ.get("EVERY_PYTHON"), f"Python {version} is not installed"
     return sys.executable
 
 
-# hypercorn shuts down differently before and after 3.12, so both sides get every drill.
-def environment_for(kind):
-    if kind == "agent":
-        return {"UV_PYTHON": "3.11", "UV_RESOLUTION": "lowest-direct"}  # The declared floors.
-    return {"UV_PYTHON": newest_python()}
+def environment_for(version):
+    floors = {"UV_RESOLUTION": "lowest-direct"} if version == "3.11" else {}
+    return {"UV_PYTHON": find_python(version)} | floors
 
 
 @pytest.mark.xdist_group("drills")  # One at a time: each runs several workers of its own.
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_kind_passes_its_own_tests_then_streams_and_stops(kind, tmp_path, record_property):
-    project = generate(tmp_path / "a path with spaces", kind=kind)
-    output = run("make", "test", cwd=project, env=environment_for(kind)).stdout
+@pytest.mark.parametrize(("kind", "example", "version"), RUNS)
+def test_a_kind_passes_its_own_tests_then_streams_and_stops(
+    kind, example, version, tmp_path, record_property
+):
+    project = generate(tmp_path / "a path with spaces", kind=kind, example=example)
+    output = run("make", "test", cwd=project, env=environment_for(version)).stdout
     python = run(project / ".venv/bin/python", "-V").stdout.strip()
     record_property(f"{kind} on {python}", re.search(r"\d+ passed.* in [\d.]+s", output)[0])
     assert "skipped" not in output or not os.environ.get("CI")
 
     with running(project / ".venv/bin/acme-agent", "demo", cwd=tmp_path) as (process, url):
-        assert httpx.get(f"{url}/v1/search/stream?q=x").text.count("event: result") == 3
+        results = httpx.get(f"{url}/v1/search/stream?q=x").text.count("event: result")
+        assert results == (3 if example == "yes" else 0)
         answer = httpx.post(f"{url}/v1/chat", json=CHAT)
         assert answer.status_code == 404 if kind == "web" else "event: done" in answer.text
         process.terminate()
         assert process.wait(10) == 0
+
+
+@pytest.mark.parametrize("kind", ["agent", "durable-agent"])
+def test_an_agent_without_the_example_passes_its_own_tests_and_runs_on_fastapi_dev(kind, tmp_path):
+    project = generate(tmp_path / "out", kind=kind, example="no")
+    run("make", "lint", "test-mine", cwd=project)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with socket.socket() as refuses:
+        refuses.bind(("127.0.0.1", 0))
+        model = f"http://127.0.0.1:{refuses.getsockname()[1]}/v1"
+        (project / ".env").write_text(f"APP_MODEL_URL={model}\nAPP_MODEL_NAME=m\n")
+        dev = [project / ".venv/bin/fastapi", "dev", "--no-reload", f"--port={port}"]
+        with running(*dev, cwd=project, env={"COLUMNS": "200"}) as (process, url):
+            reply = httpx.post(f"{url}/v1/chat", json=CHAT, timeout=30)
+            assert reply.json()["code"] == "upstream_error"
+            process.terminate()
+            process.wait(15)
+    assert "Application shutdown complete" in logged(project)

@@ -10,7 +10,7 @@ import pytest
 
 from .support import ROOT, SERVICE, blocks, eventually, install, logged, run, running
 
-SOURCE = SERVICE / "src/my_service"
+SOURCE = SERVICE / "src/my_service/kit"
 PAGES = [page for page in (ROOT / "docs/patterns").glob("*.md") if "## The fix" in page.read_text()]
 
 
@@ -40,8 +40,9 @@ def test_a_pages_examples(page, only_anyio, tmp_path):
 
 def test_the_patterns_work_in_an_ordinary_app_on_uvicorn(tmp_path):
     for folder in ("concurrency", "upstream", "web"):
-        left_out = shutil.ignore_patterns("server.py", "connections.py")
-        shutil.copytree(SOURCE / folder, tmp_path / "app" / folder, ignore=left_out)
+        shutil.copytree(SOURCE / folder, tmp_path / "app" / folder)
+    for name in ("context.py", "events.py", "problems.py"):
+        shutil.copy(SOURCE / name, tmp_path / "app")
     [diff], [more] = (blocks("patterns/existing-app.md", each) for each in ("diff", "python"))
     assert len(re.findall(r"(?m)^[+-]", diff)) < 10
     (tmp_path / "app/main.py").write_text(re.sub(r"(?m)^[ +]", "", diff) + more)

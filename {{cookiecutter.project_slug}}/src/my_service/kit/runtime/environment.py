@@ -101,7 +101,7 @@ def load_settings(kind: type[Settings], given: Mapping[str, str]) -> Settings:
             settings = kind()  # type: ignore[call-arg]
     except ValidationError as error:
         raise SettingsError(_describe(kind, error)) from None
-    except pydantic_settings.SettingsError as error:  # A list, dict or model that is not JSON.
+    except pydantic_settings.SettingsError as error:  # A list or dict that is not JSON.
         field = re.search(r'field "(\w+)"', str(error))
         if field is None:
             raise SettingsError(str(error)) from None
@@ -141,7 +141,9 @@ def _variables_of(kind: type[KitSettings], name: str) -> list[str]:
 
 
 def _describe(kind: type[KitSettings], error: ValidationError) -> str:
-    def where(location: tuple[int | str, ...]) -> list[str]:  # A model validator's error has none.
+    def where(
+        location: tuple[int | str, ...],
+    ) -> list[str]:  # An error about several fields has none.
         names = [str(part) for part in location]
         return [_variables_of(kind, names[0])[0], *names[1:]] if names else []
 

@@ -1,17 +1,15 @@
 """Copied into a generated project, to show that LangGraph's `astream` stops by default."""
 
-from contextlib import asynccontextmanager
-
 import pytest
-from acme_agent import service as service_module
-from acme_agent.agent.contract import Ending
+from acme_agent import app as app_module
 from acme_agent.demo.server import Call
+from acme_agent.kit.agent import Ending
 from langgraph.graph import START, MessagesState, StateGraph
 
-from .agent.chat import STREAMED
-from .support.events import ending
-from .support.service import raw_request
-from .support.upstream import assert_released, wait_for_calls
+from .kit.agent.chat import STREAMED
+from .kit.support.events import ending
+from .kit.support.service import raw_request
+from .kit.support.upstream import assert_released, wait_for_calls
 
 
 @pytest.fixture
@@ -20,10 +18,9 @@ def backend():
 
 
 def use_langgraph():
-    @asynccontextmanager
-    async def open_agent(settings, policy, sources, stop):
+    async def open_agent(runtime, resources):
         async def look_up(state):
-            await sources["news"].get_json()
+            await resources.sources["news"].get_json()
 
         graph = StateGraph(MessagesState).add_node(look_up).add_edge(START, "look_up").compile()
 
@@ -32,9 +29,9 @@ def use_langgraph():
                 pass
             return Ending()
 
-        yield agent
+        return agent
 
-    service_module.open_agent = open_agent
+    app_module.open_agent = open_agent
 
 
 def test_its_tool_stops_at_a_disconnect_and_at_the_budget(serve, upstream):

@@ -1,15 +1,16 @@
 """Copied into a generated project, to drill the pydantic-ai recipe."""
 
 import pytest
+from acme_agent.agent.tools import Context, tool
 from acme_agent.demo import model
 from acme_agent.demo.server import Call
 
-from .agent.chat import STREAMED, one_token_then, results, search, text_of, tools_then_report
-from .agent.refunds import add_refund, hold_refunds, refund_then, refunds, say_ok
-from .support.events import ending, read_events
-from .support.service import raw_request
-from .support.upstream import assert_released
-from .support.waiting import eventually
+from .kit.agent.chat import STREAMED, one_token_then, results, search, text_of, tools_then_report
+from .kit.agent.refunds import hold_refunds, refund_then, refunds, say_ok
+from .kit.support.events import ending, read_events
+from .kit.support.service import raw_request
+from .kit.support.upstream import assert_released
+from .kit.support.waiting import eventually
 
 ENV = {"ALLOW_BLOCKING_CALLS": "1"}  # The openai SDK reads files as it starts.
 
@@ -39,6 +40,13 @@ def test_it_stops(serve, upstream, end):
             assert next(events)[1]["code"] == end
     assert_released(upstream.calls)
     assert end != "shutting_down" or service.wait() == 0
+
+
+def add_refund():
+    @tool()
+    async def refund(context: Context, order: str):
+        """Refund an order."""
+        return await context.sources["docs"].post_json("refund", order)
 
 
 def test_a_side_effect_runs_to_its_end(serve, upstream):

@@ -12,6 +12,7 @@ from .support import (
     contents,
     cookiecutter,
     copy_template,
+    follow,
     generate,
     run,
     tool,
@@ -86,6 +87,15 @@ def test_removing_the_example_gives_the_project_that_never_had_it(tmp_path, kind
     assert contents(project) == contents(generate(tmp_path / "no", kind=kind, example="no"))
     assert contents(project / "tests/kit") == kits_tests
     assert not (project / "src/acme_agent/search").exists()
+
+
+def test_removing_the_example_keeps_the_imports_that_the_owner_has_come_to_use(tmp_path):
+    package = generate(tmp_path / "out") / "src/acme_agent"
+    follow((ROOT / "docs/recipes/upstream.md").read_text(), package)
+    with (package / "agent/tools.py").open("a") as tools:
+        tools.write('\n\n@tool()\nasync def mine() -> Any:\n    """Mine."""\n')
+    run("make", "remove-example", cwd=package.parents[1])
+    tool("ruff", "check", "--no-cache", "--select=F", cwd=package)
 
 
 def test_awkward_answers_under_a_non_utf8_locale(tmp_path):

@@ -50,6 +50,9 @@ app.include_router(operations.router)
 PUBLIC = {"/docs", "/openapi.json"}
 PUBLIC |= page.PATHS  # [agent]
 
+# Add middleware above `protect`, so that the key check and the limits come before it. Add
+# CORSMiddleware below it, so that a preflight needs no key and errors get its headers too.
+#
 # Every route gets a budget, stops or finishes when its client leaves, and is drained at shutdown.
 # [web only] protect(app, rules_from_settings(public=PUBLIC))
 # [agent:start]

@@ -4,13 +4,14 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import anyio
 import httpx
 import pytest
-from fastapi import HTTPException
+from fastapi import HTTPException, WebSocket, WebSocketDisconnect
 from fastapi.testclient import TestClient
 
 from my_service.demo.server import Call
@@ -19,7 +20,7 @@ from my_service.kit import Event, EventStream
 from .fixture import app as app_module
 from .fixture.routes import get_sources
 from .support.events import ending
-from .support.opening import opening_too
+from .support.opening import crashing_resource, opening_too
 from .support.service import raw_request
 from .support.upstream import assert_released, wait_for_calls
 from .support.waiting import eventually
@@ -89,6 +90,44 @@ def test_a_crashed_background_task_fails_the_probes(app, monkeypatch):
 def test_without_keys_a_public_address_is_refused_whatever_the_host_header(app, address, status):
     with TestClient(app, base_url=f"http://{address}") as client:
         assert client.get("/v1/search?q=x", headers={"host": "localhost"}).status_code == status
+
+
+def test_a_websocket_needs_a_key_too_and_a_prefix_does_not_hide_the_probes(app, monkeypatch):
+    @app.websocket("/socket")
+    async def greet(websocket: WebSocket):
+        await websocket.accept()
+        await websocket.send_text("private")
+        await websocket.close()
+
+    monkeypatch.setenv("APP_API_KEYS", "key")
+    with TestClient(app, root_path="/api") as client:
+        with pytest.raises(WebSocketDisconnect), client.websocket_connect("/api/socket"):
+            pass
+        with client.websocket_connect("/api/socket", headers={"authorization": "Bearer key"}) as ws:
+            assert ws.receive_text() == "private"
+        assert client.get("/api/healthz").status_code == 200
+        assert client.get("/api/v1/search?q=x").status_code == 401
+
+
+def test_httpxs_own_transport_works_inside_the_lifespan(app):
+    async def main():
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
+        async with app.router.lifespan_context(app), client:
+            return await client.get("/v1/search?q=x")
+
+    assert len(anyio.run(main).json()["results"]) == 3
+
+
+def test_once_a_resources_own_task_has_failed_nothing_more_is_served(app, monkeypatch):
+    crash = threading.Event()
+    start = opening_too(lambda runtime: runtime.enter(crashing_resource(crash.is_set)))
+    monkeypatch.setattr(app_module, "open_resources", start)
+    replies = []
+    with pytest.raises(ExceptionGroup), TestClient(app) as client:
+        crash.set()
+        eventually(lambda: client.get("/healthz").status_code == 503)
+        replies.append(ending(client.get("/v1/search?q=x")))
+    assert replies == ["shutting_down"]
 
 
 @contextmanager

@@ -167,6 +167,7 @@ class Richer(Settings):
 
     @model_validator(mode="after")
     def in_order(self):
+        {0: "", 2: ""}[self.low]
         if self.low > self.pool.size:
             raise ValueError("APP_LOW must not be above the pool's size")
         return self
@@ -188,6 +189,7 @@ def test_any_field_of_pydantic_settings_works_from_the_file_and_the_environment(
         ("APP_REGIONS=eu,secret", "^APP_REGIONS: not valid JSON"),
         ("APP_POOL__SIZE=secret", "^APP_POOL: size: "),
         ("APP_LOW=2", "^APP_LOW must not be above the pool's size$"),
+        ("APP_LOW=1", r"^test_settings.py, line \d+: a validator raised KeyError$"),
     ],
 )
 def test_a_mistake_in_such_a_field_is_one_line_too(load, line, words):

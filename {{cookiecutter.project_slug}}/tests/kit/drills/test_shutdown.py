@@ -15,7 +15,7 @@ from my_service.kit import open_workers, request_id
 from ..fixture import app as app_module
 from ..fixture.routes import router
 from ..support.events import ending
-from ..support.opening import opening_too
+from ..support.opening import crashing_resource, opening_too
 from ..support.service import PACKAGE, accepts_connections, raw_request
 from ..support.upstream import assert_released, quick_source, wait_for_calls
 from ..support.waiting import eventually, takes
@@ -129,18 +129,25 @@ def crash_in_the_background():
     app_module.open_resources = opening_too(lambda runtime: runtime.start("job", crash))
 
 
-def test_a_crashed_background_task_drains_and_exits_non_zero(serve, upstream):
+def crash_inside_a_resource():
+    resource = crashing_resource(lambda: os.path.exists("crash-now"))
+    app_module.open_resources = opening_too(lambda runtime: runtime.enter(resource))
+
+
+@pytest.mark.parametrize("setup", [crash_in_the_background, crash_inside_a_resource])
+def test_a_crashed_background_task_drains_and_exits_non_zero(serve, upstream, setup):
     def crash_then_answer(call):
         (service.folder / "crash-now").touch()
         call.wait_for(lambda: service.lines("shutdown: draining"))
         quick_source(call)
 
     upstream.scripts["/news"] = crash_then_answer
-    service = serve(crash_in_the_background, drain_timeout=10)
+    service = serve(setup, drain_timeout=10)
     service.expect_traceback = True
     assert service.get("/v1/search?q=x").status_code == 200
     assert service.wait() == 1
     assert "boom" in service.log
+    assert all(line.startswith("{") for line in service.log.splitlines())
 
 
 def report_each_request_from_workers():

@@ -1,4 +1,5 @@
 import socket
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
@@ -49,7 +50,17 @@ def test_a_resource_that_fails_to_open_is_one_line_that_says_where(serve):
 
 
 def open_a_pool_that_hangs():
+    @asynccontextmanager
+    async def earlier_pool():
+        try:
+            yield
+        finally:
+            await anyio.sleep(0.05)
+            await anyio.Path("closed").touch()
+
     async def connect(runtime):
+        await runtime.start("job", anyio.sleep_forever)
+        await runtime.enter(earlier_pool())
         await anyio.Path("opening").touch()
         await anyio.sleep_forever()
 
@@ -63,3 +74,4 @@ def test_it_is_not_serving_while_a_resource_opens_and_a_signal_ends_the_wait(ser
         service.signal()
         assert service.wait() == 0
     assert not service.lines("serving")
+    assert (service.folder / "closed").exists()

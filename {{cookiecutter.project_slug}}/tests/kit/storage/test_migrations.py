@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
 
 from my_service.kit.storage import migrations
 from my_service.kit.storage.database import create_engine
+from my_service.kit.storage.tables import metadata
 
 from .api import connected
 
@@ -40,4 +42,22 @@ def test_an_update_of_the_kit_never_collides_with_the_services_own(
     migrations.write_migration(own, "third")
     [written] = own.glob("*third.py")
     assert "down_revision = 'b'" in written.read_text()
-    assert "conversations" not in written.read_text()
+    assert "run_events" not in written.read_text()
+
+
+def test_a_migration_that_is_written_on_sqlite_runs_on_either_database(database_url, tmp_path):
+    table = sa.Table(
+        "portable",
+        metadata,
+        sa.Column("conversation", sa.ForeignKey("conversations.id"), primary_key=True),
+        sa.Column("paid", sa.Boolean, nullable=False, server_default=sa.false()),
+        sa.Column("at", sa.DateTime, server_default=sa.func.now()),
+        sa.Column("details", sa.JSON().with_variant(JSONB(), "postgresql")),
+    )
+    try:
+        migrations.write_migration(tmp_path, "portable")
+    finally:
+        metadata.remove(table)
+    migrations.upgrade(create_engine(database_url, 10, 10), tmp_path)
+    with connected(database_url) as connection:
+        assert len(sa.inspect(connection).get_columns("portable")) == 4

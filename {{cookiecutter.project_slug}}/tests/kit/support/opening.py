@@ -1,3 +1,7 @@
+from contextlib import asynccontextmanager
+
+import anyio
+
 from ..fixture import app
 
 
@@ -11,3 +15,18 @@ def opening_too(open_more):
         return resources
 
     return open_both
+
+
+@asynccontextmanager
+async def crashing_resource(when):
+    """It has a task of its own, as a queue's consumer would, which fails once `when()` is true."""
+
+    async def consume():
+        while not await anyio.to_thread.run_sync(when):  # noqa: ASYNC110
+            await anyio.sleep(0.02)
+        raise RuntimeError("boom")
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(consume)
+        yield
+        group.cancel_scope.cancel()

@@ -49,6 +49,10 @@ class Stop:
         self._bell.close()
         self._ringer.close()
 
+    @property
+    def handles_signals(self) -> bool:
+        return self._watchdog is not None
+
     def request(self) -> None:
         """Act as if a signal had arrived."""
         self._signals += 1
@@ -91,6 +95,10 @@ class Stop:
             if self._signals:
                 return
             log.error("background task %s ended early", name)
+        self.fail()
+
+    def fail(self) -> None:
+        """Something that the service needs has ended: start a graceful stop, if none has begun."""
         self.failed = True
         if not self._signals:
             self.request()

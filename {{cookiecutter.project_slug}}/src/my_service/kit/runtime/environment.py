@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import traceback
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -107,6 +108,10 @@ def load_settings(kind: type[Settings], given: Mapping[str, str]) -> Settings:
             raise SettingsError(str(error)) from None
         reason = f"not valid JSON ({error.__cause__})"
         raise SettingsError(f"{_variables_of(kind, field[1])[0]}: {reason}") from None
+    except Exception as error:  # A bug in a validator. Its text may quote a value.
+        [*_, frame] = traceback.extract_tb(error.__traceback__)
+        where = f"{Path(frame.filename).name}, line {frame.lineno}"
+        raise SettingsError(f"{where}: a validator raised {type(error).__name__}") from None
     _check_together(settings)
     return settings
 
@@ -115,7 +120,7 @@ def load_settings(kind: type[Settings], given: Mapping[str, str]) -> Settings:
 def _only_these_variables(given: Mapping[str, str]) -> Iterator[None]:
     """pydantic-settings parses lists, nested models and aliases only from the real environment.
 
-    The file's keys are there for this block alone, so that no child process inherits them.
+    The file's APP_* values are there for this block alone, so that no child process inherits them.
     """
     before = {name: value for name, value in os.environ.items() if name.upper().startswith(_PREFIX)}
     for name in before:
@@ -143,7 +148,8 @@ def _variables_of(kind: type[KitSettings], name: str) -> list[str]:
 def _describe(kind: type[KitSettings], error: ValidationError) -> str:
     def where(
         location: tuple[int | str, ...],
-    ) -> list[str]:  # An error about several fields has none.
+    ) -> list[str]:
+        """The variable and the place in it. Empty for a validator of the whole settings."""
         names = [str(part) for part in location]
         return [_variables_of(kind, names[0])[0], *names[1:]] if names else []
 

@@ -1,6 +1,8 @@
 """What the app's lifespan opens first and closes last, on any server and in tests."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine, Mapping
+import logging
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -12,9 +14,9 @@ from fastapi import FastAPI
 from pydantic import SecretStr
 from starlette.types import Scope
 
+from ..concurrency.background import in_background
 from ..concurrency.drain import Drain
 from ..concurrency.signals import Stop
-from ..concurrency.unwrap import unwrap_single
 from ..problems import ProblemBody
 from ..telemetry import logs, metrics, routes
 from ..telemetry.observers import CallObserver, request_ended
@@ -26,6 +28,8 @@ from ..web.state import STATE_KEY, provided
 from .environment import load_settings, read_environment
 from .process import observing
 from .settings import KitSettings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=KitSettings, covariant=True)
@@ -51,6 +55,7 @@ class Runtime(Generic[Settings]):
         """The settings' limits for an upstream, with logs, metrics and traces."""
         self.state: dict[str, Any] = {STATE_KEY: {}}
         """For the lifespan to yield."""
+        self.cleanup_deadline = math.inf
         self._stack = AsyncExitStack()
         self._waits: list[Callable[[], Awaitable[object]]] = [self.drain.wait_idle]
         self._listeners: list[Callable[[dict[str, Any]], object]] = []
@@ -76,7 +81,7 @@ class Runtime(Generic[Settings]):
         If it crashes or returns, that is logged, and `serve` drains and exits with status 1.
         Under another server, /healthz and /readyz fail.
         """
-        await self.enter(_in_background(partial(self.stop.supervise, name, task)))
+        await self.enter(in_background(partial(self.stop.supervise, name, task)))
 
     def provide(self, thing: T) -> T:
         """Let routes get this object with `provided(request, ItsClass)`. Returns it."""
@@ -95,6 +100,13 @@ class Runtime(Generic[Settings]):
         for wait in self._waits:
             await wait()
 
+    async def _finish_draining(self) -> None:
+        """Another server waits for its requests before it ends the lifespan, but for no more."""
+        if not self.drain.draining:
+            self.drain.draining = True
+            with anyio.move_on_after(self.settings.drain_timeout):
+                await self.wait_idle()
+
     def _request_ended(self, exchange: Exchange) -> None:
         fields = request_ended(exchange)
         for listener in self._listeners:
@@ -103,6 +115,7 @@ class Runtime(Generic[Settings]):
 
 served: ContextVar[Runtime[Any] | None] = ContextVar("served", default=None)
 """Set by `serve`, which must read the settings before there is an event loop."""
+_open_runtimes: dict[FastAPI, Runtime[Any]] = {}
 
 
 @asynccontextmanager
@@ -114,18 +127,43 @@ async def open_runtime(app: FastAPI, kind: type[Settings]) -> AsyncIterator[Runt
             settings = await anyio.to_thread.run_sync(
                 lambda: load_settings(kind, read_environment())
             )
-            outer.enter_context(logs.sink.running())
+            outer.enter_context(logs.sink.running(gather_for=0))
             outer.enter_context(observing(app.title, settings))
             runtime = Runtime(settings, Stop(waits=0, cleanup=0))
         runtime.provide(runtime)
         runtime.provide(routes.Health(runtime.drain, runtime.stop))
         metrics.in_flight.set_function(lambda: runtime.drain.in_flight)
-        await outer.enter_async_context(runtime._stack)
-        yield runtime
-        if not runtime.drain.draining:  # Another server has drained its requests, but no more.
-            runtime.drain.draining = True
-            with anyio.move_on_after(runtime.settings.drain_timeout):
-                await runtime.wait_idle()
+        _open_runtimes[app] = runtime
+        outer.callback(_open_runtimes.pop, app, None)
+        async with _closing_in_time(runtime):
+            yield runtime
+            await runtime._finish_draining()
+
+
+@asynccontextmanager
+async def _closing_in_time(runtime: Runtime[KitSettings]) -> AsyncIterator[None]:
+    """However the block ends, close the resources: shielded, and within APP_CLEANUP_TIMEOUT."""
+    failure: BaseException | None = None
+    # Resources may open scopes of their own, and scopes must nest. So the one that will shield
+    # their closing is opened first, and becomes a shield only when the time comes.
+    with anyio.CancelScope() as closing:
+        async with runtime._stack:
+            try:
+                yield
+            except BaseException as error:
+                failure = error
+                if not runtime.stop.handles_signals:  # Another server would go on admitting work.
+                    runtime.stop.fail()
+                    runtime.drain.cancel()
+                raise
+            finally:
+                closing.shield = True  # noqa: SCOPE1 (the next lines bound it)
+                limit = anyio.current_time() + runtime.settings.cleanup_timeout
+                closing.deadline = min(limit, runtime.cleanup_deadline)
+    if closing.cancelled_caught:
+        log.warning("closing the resources took longer than APP_CLEANUP_TIMEOUT")
+    if failure is not None:  # Behind the shield, a resource's scope took it for its own.
+        raise failure
 
 
 def rules_from_settings(
@@ -155,17 +193,14 @@ def rules_from_settings(
             on_end=runtime._request_ended,
         )
 
-    return lambda scope: rules_for(provided(scope, Runtime))
+    def rules_for_request(scope: Scope) -> Rules:
+        # A server passes the lifespan's state to each request. httpx's ASGITransport does not.
+        if "state" not in scope and (runtime := _open_runtimes.get(scope["app"])):
+            scope["state"] = runtime.state.copy()
+        return rules_for(provided(scope, Runtime))
+
+    return rules_for_request
 
 
 def bearer(key: SecretStr | None) -> dict[str, str]:
     return {"authorization": f"Bearer {key.get_secret_value()}"} if key else {}
-
-
-@asynccontextmanager
-async def _in_background(task: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
-    with unwrap_single():
-        async with anyio.create_task_group() as group:
-            group.start_soon(task)
-            yield
-            group.cancel_scope.cancel()

@@ -43,31 +43,56 @@ async def serve(
             group.cancel_scope.cancel()
 
     async def serve_until_signalled(state: dict[str, Any]) -> None:
+        async with open_server(app, state, listener, send_timeout=settings.send_timeout) as server:
+            log.info("serving", url=url_of(listener), backend=settings.backend)
+            announce(url_of(listener))
+            await signalled.wait()
+            await _drain(runtime, server)
+        log.info("shutdown: closing resources", in_flight=runtime.drain.in_flight)
+
+    async def once_started(state: dict[str, Any]) -> None:
         nonlocal started
         started = True
         _tune_the_garbage_collector()
         # Not before now: start-up may block the loop with imports, and delays nobody by it.
         stalls = partial(watch_for_stalls, metrics.loop_lag.observe)
         group.start_soon(stop.supervise, "stall watch", stalls)
-        async with open_server(app, state, listener, send_timeout=settings.send_timeout) as server:
-            log.info("serving", url=url_of(listener), backend=settings.backend)
-            announce(url_of(listener))
-            await signalled.wait()
-            await _drain(runtime, server)
-            cleanup_deadline = anyio.current_time() + settings.cleanup_timeout
-        log.info("shutdown: closing resources", in_flight=runtime.drain.in_flight)
-        group.cancel_scope.deadline = cleanup_deadline
+        await _drain_if_cancelled(partial(serve_until_signalled, state), stop)
 
     try:
         with unwrap_single():
             async with anyio.create_task_group() as group:
                 group.start_soon(watch_for_a_signal)
-                await _within_lifespan(app, serve_until_signalled)
+                await _within_lifespan(app, once_started)
                 group.cancel_scope.cancel()
     except Exception as error:
-        if started:
-            raise
-        raise StartFailed from error
+        if not started:
+            raise StartFailed from error
+        log.exception("a resource failed")
+        stop.failed = True
+
+
+async def _drain_if_cancelled(serving: Callable[[], Awaitable[None]], stop: Stop) -> None:
+    """Turn a cancellation into a graceful stop.
+
+    A resource may hold a task group. If one of its tasks fails, that cancels everything inside
+    the resource's block, which includes the server and every request.
+    """
+
+    async def shielded() -> None:
+        with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the watchdog is its bound)
+            await serving()
+        stopped.set()
+
+    stopped = anyio.Event()
+    with unwrap_single():
+        async with anyio.create_task_group() as group:
+            group.start_soon(shielded)
+            try:
+                await stopped.wait()
+            except anyio.get_cancelled_exc_class():
+                stop.fail()
+                raise
 
 
 async def _drain(runtime: Runtime[KitSettings], server: Server) -> None:
@@ -89,6 +114,7 @@ async def _drain(runtime: Runtime[KitSettings], server: Server) -> None:
 
     # Each request is cancelled in a scope of its own, so that it can still tell its client why.
     log.info("shutdown: cancelling", in_flight=drain.in_flight)
+    runtime.cleanup_deadline = anyio.current_time() + settings.cleanup_timeout
     drain.cancel()
     server.connections.tighten(keep_alive=0, send_timeout=settings.cleanup_timeout / 2)
 

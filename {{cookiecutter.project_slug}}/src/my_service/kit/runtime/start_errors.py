@@ -21,7 +21,7 @@ def describe_failure(failure: BaseException, settings: KitSettings) -> str:
     if isinstance(error, SettingsError | TransportSettingError):
         return str(error)
     words = _PASSWORD.sub("***", str(error))
-    for secret in _secrets(list(dict(settings).values())):
+    for secret in _secrets(settings.model_dump()):
         words = words.replace(secret, "***")
     first_line = words.strip().partition("\n")[0]
     where = _last_own_line(error, type(settings).__module__.partition(".")[0])
@@ -41,6 +41,6 @@ def _last_own_line(error: BaseException, package: str) -> str:
 def _secrets(value: object) -> Iterator[str]:
     if isinstance(value, SecretStr) and value.get_secret_value():
         yield value.get_secret_value()
-    elif isinstance(value, list):
-        for each in value:
+    elif isinstance(value, dict | list | tuple | set):
+        for each in value.values() if isinstance(value, dict) else value:
             yield from _secrets(each)

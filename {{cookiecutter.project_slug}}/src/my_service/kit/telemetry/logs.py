@@ -42,11 +42,11 @@ class _Sink(logging.Handler):
             self.handleError(record)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, gather_for: float = 0.02) -> Iterator[None]:
         """Take the root logger's records, and write them out, for the length of the block."""
         # The thread is made here and not at import. On Python 3.13.0, one that was made before
         # a fork cannot be started after it.
-        writer = threading.Thread(target=self._write, name="logs", daemon=True)
+        writer = threading.Thread(target=self._write, args=[gather_for], name="logs", daemon=True)
         writer.start()
         logging.root.addHandler(self)
         try:
@@ -56,7 +56,7 @@ class _Sink(logging.Handler):
             self._lines.put(None)
             writer.join(0.3)
 
-    def _write(self) -> None:
+    def _write(self, gather_for: float) -> None:
         while True:
             lines = [self._lines.get()]
             lines += (self._lines.get() for _ in range(self._lines.qsize()))
@@ -68,7 +68,7 @@ class _Sink(logging.Handler):
                 return
             # Let lines gather. Waking for each one would take the GIL from the event loop each
             # time.
-            time.sleep(0.02)
+            time.sleep(gather_for)
 
 
 sink = _Sink()

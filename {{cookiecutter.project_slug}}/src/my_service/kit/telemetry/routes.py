@@ -29,7 +29,7 @@ class Health:
 async def liveness(request: Request) -> dict[str, str]:
     health = provided(request, Health)
     # `serve` is already shutting down by now. Another server needs its orchestrator to restart it.
-    if health.stop.failed and not health.drain.draining:
+    if health.stop.failed and not health.stop.handles_signals:
         raise Problem(503, "unavailable", "a background task has crashed")
     return {"status": "ok"}
 

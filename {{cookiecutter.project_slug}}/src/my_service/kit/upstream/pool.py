@@ -15,8 +15,8 @@ import anyio
 import httpx
 
 from ..concurrency.arguments import check_limit
+from ..concurrency.background import in_background
 from ..concurrency.cleanup import bounded_cleanup
-from ..concurrency.unwrap import unwrap_single
 from . import transports
 
 Transport = httpx.AsyncBaseTransport
@@ -92,11 +92,8 @@ async def open_pool(url: httpx.URL, size: int) -> AsyncIterator[Pool]:
         return
     pool = ExclusivePool(size, partial(transports.single_transport, tls, proxy))
     try:
-        with unwrap_single():
-            async with anyio.create_task_group() as group:
-                group.start_soon(pool.expire)
-                yield pool
-                group.cancel_scope.cancel()
+        async with in_background(pool.expire):
+            yield pool
     finally:
         with bounded_cleanup(CLOSE_TIMEOUT, "a connection pool"):
             await pool.close_idle(0)

@@ -24,6 +24,13 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def route_path(scope: Scope) -> str:
+    """The path as the app's routes see it, without a prefix such as `uvicorn --root-path`."""
+    path: str = scope["path"]
+    prefix = scope.get("root_path", "")
+    return path[len(prefix) :] if prefix and path.startswith(f"{prefix}/") else path
+
+
 class Access:
     """With keys, every path needs one unless it is `public`, so a new route is born closed."""
 
@@ -40,7 +47,7 @@ class Access:
         if not self._any_host and not _is_local(scope, headers):
             detail = "without APP_API_KEYS, only loopback addresses and names are served"
             raise Problem(403, "forbidden", detail)
-        if scope["path"] in self._public:
+        if route_path(scope) in self._public:
             return ""
         if self._digests:
             return self._identify(headers.get(b"authorization", b""))

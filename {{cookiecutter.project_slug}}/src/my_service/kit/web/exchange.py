@@ -1,12 +1,12 @@
 """One request and its reply, as the layer between the server and the app sees them.
 
-Other layers read an `Exchange` and call its methods. Only this file assigns to it. Every error,
-whoever catches it, reaches the client through `Exchange.fail`.
+Other layers read an `Exchange` and call its methods. Only this file assigns to it. Whoever catches
+an error passes it to `Exchange.fail`, and `_tell` is the one place that writes an error reply.
 """
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -18,7 +18,7 @@ from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.deadlines import Deadline, budget
 from ..concurrency.drain import Drain
 from ..problems import Problem, ProblemBody
-from .access import Access
+from .access import Access, route_path
 from .departure import Departure
 from .problems import MEDIA_TYPE
 from .upload import Upload, too_large
@@ -26,7 +26,7 @@ from .upload import Upload, too_large
 # An error reply is sent outside the budget. On a server with no send timeout of its own, a client
 # that has stopped reading could otherwise hold the request for ever.
 _LAST_WORD_TIMEOUT = 30
-# These come from outside a handler, which may have got anywhere in its work.
+# These cut a handler at an unknown point. A write may be half done, so it must not be retried.
 _INTERRUPTIONS = ("budget_exceeded", "shutting_down")
 _REQUEST_ID = re.compile(rb"[\w.:=-]{1,128}")
 # Closing on an unread upload resets the connection, and the client may lose the reply.
@@ -34,7 +34,8 @@ _UPLOAD_GRACE = 1.0
 # At a caller's deadline, cancelled work gets this long to clean up and send the error itself. If a
 # side effect keeps it for longer, the error is sent without waiting.
 _UNWINDING = 0.25
-# Under 2.4, Starlette's streams would wait for `send` to raise. Ours reports through `receive`.
+# From version 2.4 of the ASGI specification, Starlette's streams expect `send` to raise when the
+# client has gone. We report that through `receive`, so we tell the app that the version is 2.3.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 
 
@@ -48,12 +49,13 @@ class Exchange:
         drain: Drain,
         heartbeat: float,
         max_body_bytes: int,
-        format_problem: Callable[[ProblemBody], object] | None,
+        problem_formats: Mapping[str, Callable[[ProblemBody], object]],
     ) -> None:
         self.departure = Departure(scope)
         self.upload = Upload(receive, max_body_bytes)
         scope["exchange"], scope["asgi"] = self, _ASGI
         self.scope, self.heartbeat = scope, heartbeat
+        self.path = route_path(scope)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         given = self.headers.get(b"x-request-id", b"")
         self.request_id = given.decode() if _REQUEST_ID.fullmatch(given) else os.urandom(8).hex()
@@ -67,10 +69,10 @@ class Exchange:
         self._budget: Deadline | None = None
         self._encode_error: Callable[[ProblemBody], bytes] | None = None
         self._explain: Callable[[Problem], Problem] | None = None
-        self._format_problem = format_problem
+        self._format_problem = problem_formats.get(self.path)
         self._send, self._drain = send, drain
         self._body_was_read = self._sending = self._answered_at_deadline = False
-        self._listeners = 0
+        self._waiting_for_disconnect = 0  # How many of the app's tasks are, inside `receive`.
         self._over = anyio.Event()
 
     @property
@@ -131,7 +133,9 @@ class Exchange:
         if self.finished or self.departure.happened:
             return
         if self.status is not None:
-            if self._listeners:  # A `StreamingResponse`, which stops when it hears of this.
+            if (
+                self._waiting_for_disconnect
+            ):  # A `StreamingResponse`, which stops when it hears of this.
                 self.departure.spare_handler()
             self._restart_budget()
         self.departure.note(disconnected=disconnected)
@@ -151,11 +155,11 @@ class Exchange:
                 self.departure.handler.cancel()
                 await checkpoint()
         if not self._over.is_set():
-            self._listeners += 1
+            self._waiting_for_disconnect += 1
             try:
                 await self._over.wait()
             finally:
-                self._listeners -= 1
+                self._waiting_for_disconnect -= 1
         return {"type": "http.disconnect"}
 
     async def handler_has_returned(self) -> None:
@@ -169,7 +173,11 @@ class Exchange:
             # back, so its success must not go out.
             await checkpoint_if_cancelled()
             self.status = message["status"]
-            if self._listeners or b"content-length" in dict(message.get("headers", ())):
+            # A reply that hears of a disconnect stops by itself, and one with a length is not
+            # endless. Neither needs cancelling, which would also cancel its background tasks.
+            if self._waiting_for_disconnect or b"content-length" in dict(
+                message.get("headers", ())
+            ):
                 self.departure.spare_handler()
             if self.departure.happened:
                 self._restart_budget()
@@ -213,8 +221,11 @@ class Exchange:
         return self._budget is not None and has_it_all and not self.departure.safe_to_cancel
 
     @property
-    def has_more_to_say(self) -> bool:
-        """Whether a route would add to an error reply, so that no other handler may send one."""
+    def must_send_its_own_errors(self) -> bool:
+        """Whether the route has something to add to a crash, such as "do not retry this".
+
+        The app's own crash handler would leave that out. The way to know is to try it on one.
+        """
         crash = Problem(500, "internal", "")
         return self._for_client(crash) is not crash
 

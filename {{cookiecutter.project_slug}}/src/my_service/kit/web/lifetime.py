@@ -59,8 +59,7 @@ def protect(app: FastAPI, rules: Rules | Callable[[Scope], Rules] | None = None)
 
     Pass a function in place of `rules` if they are not known until the lifespan has run.
     """
-    given = rules or Rules()
-    app.add_middleware(RequestLifetime, rules=given)
+    app.add_middleware(RequestLifetime, rules=rules or Rules())
     add_handlers(app)
     keep_cut_replies_cut(app)
 
@@ -70,10 +69,24 @@ class RequestLifetime:
         self._app, self._rules = app, rules
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
         rules = self._rules if isinstance(self._rules, Rules) else self._rules(scope)
+        serve = self._http if scope["type"] == "http" else self._websocket
+        await serve(rules, scope, receive, send)
+
+    async def _websocket(self, rules: Rules, scope: Scope, receive: Receive, send: Send) -> None:
+        """It is checked for access like any request. It has no budget, and is not drained."""
+        try:
+            if rules.access is not None:
+                rules.access.check(scope, dict(scope["headers"]))
+        except Problem:
+            await send({"type": "websocket.close", "code": 1008})
+        else:
+            await self._app(scope, receive, send)
+
+    async def _http(self, rules: Rules, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(
             scope,
             receive,
@@ -81,7 +94,7 @@ class RequestLifetime:
             drain=rules.drain,
             heartbeat=rules.heartbeat,
             max_body_bytes=rules.max_body_bytes,
-            format_problem=rules.problem_formats.get(scope["path"]),
+            problem_formats=rules.problem_formats,
         )
         token = request_id.set(exchange.request_id)
         try:
@@ -93,11 +106,16 @@ class RequestLifetime:
                 async with anyio.create_task_group() as group:
                     group.start_soon(exchange.listen)
                     await self._answer(exchange, rules, group)
-                    # After a whole reply the server ends the listener, which is cheaper than this.
+                    # After a whole reply the server reports a disconnect, and `listen` returns by
+                    # itself. Cancelling costs more, so do it only when that will not happen, or
+                    # when the task that keeps the caller's deadline is still asleep.
                     if not exchange.finished or exchange.departure.deadline < math.inf:
                         group.cancel_scope.cancel()
+        except anyio.get_cancelled_exc_class():  # By the server itself, so nothing can be sent.
+            exchange.record(report(ShuttingDown()))
+            raise
         finally:
-            if scope["path"] not in rules.probes:
+            if exchange.path not in rules.probes:
                 rules.on_end(exchange)
             exchange.close()
             request_id.reset(token)
@@ -114,7 +132,7 @@ class RequestLifetime:
     async def _run(self, exchange: Exchange, rules: Rules, group: TaskGroup | None) -> None:
         if rules.access is not None:
             exchange.identify(rules.access)
-        if exchange.scope["path"] in rules.probes:
+        if exchange.path in rules.probes:
             exchange.upload.discard()
             await self._app(exchange.scope, exchange.receive, exchange.send)
             return
@@ -133,7 +151,7 @@ async def _fail(exchange: Exchange, error: Exception) -> None:
         _log_if_work_is_lost(exchange, error)
     exchange.upload.discard()
     is_crash = problem.code == "internal" and known_problem(error) is None
-    unanswered = exchange.status is None and not exchange.has_more_to_say
+    unanswered = exchange.status is None and not exchange.must_send_its_own_errors
     if is_crash and unanswered and has_catch_all(exchange.scope["app"]):
         exchange.record(problem)
     else:

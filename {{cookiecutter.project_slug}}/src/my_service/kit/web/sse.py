@@ -124,7 +124,9 @@ class EventStream(Response):
     ) -> None:
         self._last_write = time.monotonic()
         if not self._started:
-            await checkpoint_if_cancelled()  # Not in `send`, once the stream counts as started.
+            # Take any cancellation now. If `send` raised it, the stream would count as started
+            # although no status had gone out.
+            await checkpoint_if_cancelled()
             self._started = True
             exchange.begin_events(self.encode_error)
             start = {"status": self.status_code, "headers": self.raw_headers}

@@ -5,9 +5,11 @@ folders. Each grows at its own head, so an update of the kit never collides with
 """
 
 from pathlib import Path
+from typing import Any, Literal
 
 import sqlalchemy as sa
 from alembic import command
+from alembic.autogenerate.api import AutogenContext
 from alembic.config import Config
 from alembic.script import ScriptDirectory
 from alembic.util import CommandError
@@ -26,13 +28,22 @@ def config_for(connection: sa.Connection, own: Path | None = None) -> Config:
     def is_compared(item: object, name: str | None, kind: str, *_: object) -> bool:
         return kind != "table" or (name in KIT_TABLES) == (own is None)
 
-    compare = {"target_metadata": metadata, "include_object": is_compared}
+    compare = {"target_metadata": metadata, "include_object": is_compared, "render_item": _portably}
     config = Config(attributes={"connection": connection, **compare})
     folders = "\n".join(str(folder) for folder in (_HERE / "versions", own) if folder)
     options = {"script_location": str(_HERE), "version_locations": folders}
     for name, value in (options | {"path_separator": "newline"}).items():
         config.set_main_option(name, value.replace("%", "%%"))
     return config
+
+
+def _portably(kind: str, item: Any, context: AutogenContext) -> str | Literal[False]:
+    """Migrations are written against SQLite, whose SQL for these defaults PostgreSQL refuses."""
+    if kind == "type":  # Alembic writes JSONB's inner type with no prefix and no import.
+        context.imports.add("from sqlalchemy import Text")
+    default = getattr(item, "arg", None) if kind == "server_default" else None
+    known = {sa.False_: "sa.false()", sa.True_: "sa.true()", type(sa.func.now()): "sa.func.now()"}
+    return known.get(type(default), False)
 
 
 def run_all(connection: sa.Connection, own: Path | None) -> None:

@@ -1,5 +1,7 @@
 """Keep the model's text before a tool call apart from its text after it."""
 
+from collections.abc import Awaitable
+
 from ..concurrency.streams import Emit
 from ..events import Event
 
@@ -12,7 +14,8 @@ class Paragraphs:
         self._last: dict[str, str] = {}
         self._needs_break: set[str] = set()
 
-    async def __call__(self, event: Event) -> None:
+    # Not `async`: this runs for every token, and a coroutine would cost more than the work.
+    def __call__(self, event: Event) -> Awaitable[None]:
         name = event.name
         if name == "tool_call":
             self._needs_break = {kind for kind, text in self._last.items() if text[-1] != "\n"}
@@ -22,4 +25,4 @@ class Paragraphs:
                 self._needs_break.remove(name)
                 if text[0] != "\n":
                     event = Event(name, {**event.data, "text": f"\n\n{text}"})
-        await self._emit(event)
+        return self._emit(event)

@@ -105,12 +105,12 @@ async def run_turn(
     chats, exchange, waiting = provided(request, Chats), exchange_of(request.scope), True
     agent = chats.agent_for(exchange.caller, belongs_to)
 
-    async def time_first_token(event: Event) -> None:
+    def time_first_token(event: Event) -> Awaitable[None]:
         nonlocal waiting
         if waiting and event.name == "token":
             waiting = False
             metrics.first_token.observe(anyio.current_time() - exchange.began)
-        await emit(event)
+        return emit(event)
 
     async with chats.repeats.attempt(exchange, turn, belongs_to):
         return await agent(turn, Paragraphs(time_first_token))

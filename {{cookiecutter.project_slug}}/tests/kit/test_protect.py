@@ -7,6 +7,7 @@ import httpx
 import pytest
 from fastapi import FastAPI, Response
 from fastapi.responses import StreamingResponse  # noqa: TID251
+from fastapi.testclient import TestClient
 
 from my_service.kit import web
 from my_service.kit.problems import Problem
@@ -43,3 +44,15 @@ async def test_middleware_that_gathers_a_cut_body_cannot_send_it_as_a_success():
     async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
         assert (await client.get("/inner/report?fails=false")).text == "first row"
         assert (await client.get("/inner/report?fails=true")).status_code == 500
+
+
+def test_a_message_before_the_reply_is_not_taken_for_its_end():
+    class Hinted(Response):
+        async def __call__(self, scope, receive, send):
+            await send({"type": "http.response.debug", "info": {}})
+            raise Problem(409, "conflict", "it still gets a reply")
+
+    app = FastAPI()
+    protect(app)
+    app.get("/")(lambda: Hinted())
+    assert TestClient(app).get("/").status_code == 409

@@ -39,7 +39,7 @@ NOT_STARTED = ToolResult("failed", "Error: not run, because the turn was interru
 _POLL = 0.1
 
 
-@dataclass
+@dataclass(eq=False)
 class Effect:
     """One call of a tool that is not repeatable."""
 
@@ -184,13 +184,14 @@ class Journal:
             calls.append(call)
         if "declined" in record:
             return ToolResult(**record["result"])
-        effect = Effect(call)
-        if key not in self._records:
+        if is_new := key not in self._records:
             self._refuse_a_changed_plan(call)
+        # Listed before it is claimed, so that an error which is sent meanwhile warns of it.
+        self.effects.append(effect := Effect(call))
+        if is_new:
             async with AsyncExitStack() as watching:
                 if await self._claim(key, record, effect, watching):
                     return await self._perform(key, effect, run)
-        self.effects.append(effect)
         with anyio.move_on_after(timeout):
             while self._overlapping and self._records[key]["result"] is None:
                 await anyio.sleep(_POLL)
@@ -208,12 +209,12 @@ class Journal:
             stored = await self._store(key, {**record, "claim": claim})
         except BaseException:
             effect.result = NOT_STARTED
+            self.effects.remove(effect)
             raise
         return stored.get("claim") == claim
 
     async def _perform(self, key: str, effect: Effect, run: Run) -> ToolResult:
         record = self._records[key]
-        self.effects.append(effect)
         try:
             effect.result = await _run_within(key, run, record)
         finally:

@@ -141,9 +141,8 @@ class Runner:
     @asynccontextmanager
     async def _unless_stopping(self, identifier: str, effect: Effect) -> AsyncIterator[None]:
         """A tool that started now might be cut. The replica that takes the run over can run it."""
-        if (
-            self._requests.draining and not _in_an_effect.get()
-        ):  # One that has started needs its parts.
+        # A tool that has started may call others, as a sub-agent does, and cannot end without them.
+        if self._requests.draining and not _in_an_effect.get():
             self.parked.add(identifier)
             await anyio.sleep_forever()
         self._effects += 1

@@ -133,9 +133,7 @@ class Exchange:
         if self.finished or self.departure.happened:
             return
         if self.status is not None:
-            if (
-                self._waiting_for_disconnect
-            ):  # A `StreamingResponse`, which stops when it hears of this.
+            if self._waiting_for_disconnect:  # A `StreamingResponse` does, and stops by itself.
                 self.departure.spare_handler()
             self._restart_budget()
         self.departure.note(disconnected=disconnected)
@@ -175,13 +173,12 @@ class Exchange:
             self.status = message["status"]
             # A reply that hears of a disconnect stops by itself, and one with a length is not
             # endless. Neither needs cancelling, which would also cancel its background tasks.
-            if self._waiting_for_disconnect or b"content-length" in dict(
-                message.get("headers", ())
-            ):
+            has_length = b"content-length" in dict(message.get("headers", ()))
+            if self._waiting_for_disconnect or has_length:
                 self.departure.spare_handler()
             if self.departure.happened:
                 self._restart_budget()
-        elif not message.get("more_body"):
+        elif _is_last(message):
             self.finished = True
             self.departure.spare_handler()
         elif self.departure.happened:
@@ -196,7 +193,7 @@ class Exchange:
         try:
             if message["type"] == "http.response.start":
                 message = self._with_our_headers(message)
-            elif self.has_body and not (self.upload.complete or message.get("more_body")):
+            elif self.has_body and not self.upload.complete and _is_last(message):
                 self.upload.discard()
                 await self._send({**message, "more_body": True})
                 with anyio.move_on_after(_UPLOAD_GRACE):
@@ -263,6 +260,12 @@ class Exchange:
         elif self._encode_error is not None:
             await send({"type": "http.response.body", "body": self._encode_error(body)})
         # Otherwise the body stays unfinished, so that the client cannot take it for whole.
+
+
+def _is_last(message: Message) -> bool:
+    """Early hints, and the note that a template sends to `TestClient`, come before the reply."""
+    ends = ("http.response.body", "http.response.pathsend")
+    return message["type"] in ends and not message.get("more_body")
 
 
 def exchange_of(scope: Scope) -> Exchange:

@@ -32,8 +32,9 @@ class Found(BaseModel):
 
 
 @router.get("/v1/search")
-async def search(sources: Sources, q: Text, partial: bool = False) -> Found:
+async def search(resources: ResourcesDep, q: Text, partial: bool = False) -> Found:
     """Ask every source. One failure cancels the rest and fails the request, unless `partial`."""
+    sources = resources.sources
 
     async def ask(name: str) -> Any:
         return await sources[name].get_json(params={"q": q})

@@ -54,6 +54,7 @@ def llama():
 @pytest.fixture
 def client(command, llama, tmp_path):
     env = {"APP_MODEL_URL": f"{llama}/v1", "APP_MODEL_NAME": "smol", "APP_MODEL_IDLE_TIMEOUT": "80"}
+    env["APP_SOURCES"] = json.dumps({"docs": f"{llama}/health"})  # It answers any query with JSON.
     with (
         running(command, "serve", cwd=tmp_path, env=env) as (_, url),
         httpx.Client(base_url=url, timeout=120) as client,
@@ -81,12 +82,12 @@ def test_a_tool_call(client):
     # A model this small calls a tool only by following examples.
     examples = []
     for word in ("budget", "timeout", "client"):
-        call = json.dumps({"name": "search_notes", "arguments": {"phrase": word}})
+        call = json.dumps({"name": "search", "arguments": {"source": "docs", "query": word}})
         examples += [f"Look up: {word}", f"<tool_call>\n{call}\n</tool_call>"]
     stream = events(client, *examples, "Look up: shutdown")
     result = next(data for name, data in stream if name == "tool_result")
-    assert (result["name"], result["outcome"]) == ("search_notes", "done")
-    assert "At shutdown" in result["content"]
+    assert (result["name"], result["outcome"]) == ("search", "done")
+    assert json.loads(result["content"]) == {"status": "ok"}
     assert next(stream)[0] != "error"  # The server accepts the history with that result in it.
 
 

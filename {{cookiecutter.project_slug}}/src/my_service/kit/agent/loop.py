@@ -38,7 +38,9 @@ class Loop:
                 usage += step.usage
                 if not step.tool_calls:
                     return Ending(step.finish_reason, usage)
-                if not replayed:  # Otherwise a lower limit would fail the runs that are past it.
+                # Replayed steps are free. Otherwise a deploy that lowers the limit would fail every
+                # run in flight that has already taken more.
+                if not replayed:
                     steps_left -= 1
                 if not steps_left:  # Checked before the tools run: no model call would read them.
                     detail = f"no answer after {self.max_steps} model calls"

@@ -39,7 +39,7 @@ class Repeats:
         """Run the block with the right journal for this request."""
         key = exchange.headers.get(b"idempotency-key", b"").decode("latin-1")
         number = exchange.headers.get(b"x-stainless-retry-count")
-        # Most requests never need it, and it costs a pass over all the messages.
+        # `request()` is a hash of all the messages. It is lazy, because most requests never use it.
         request = cache(partial(digest, exchange.caller, key, belongs_to, turn.messages))
         job = key and digest(exchange.caller, key)
         earlier, write = await self._shelf.open(job, belongs_to) if key else ({}, None)

@@ -62,11 +62,13 @@ class Toolbox:
         try:
             tool.check(call.arguments)
         except Exception as error:  # It has not started, so it must not count as an effect.
-            text = _explain(error, replace(tool, repeatable=True))[1]
+            _, text = _explain(error, has_effect=False)
             return await journal.decline(call, ToolResult("failed", self._cut(text)))
-        await stop_if_late()
         once = partial(journal.run_once, call, run, timeout=self._timeout_of(tool))
-        return await (once() if tool.cancel_on_disconnect else run_to_end(once))
+        if not tool.cancel_on_disconnect:
+            return await run_to_end(once)
+        await stop_if_late()  # Before it is claimed, or it would count as started.
+        return await once()
 
     def _timeout_of(self, tool: Tool) -> float:
         return self.policy.timeout if tool.timeout is None else tool.timeout
@@ -76,7 +78,7 @@ class Toolbox:
             with stray_cancellation_fails():
                 value = await self._run(tool, arguments, idempotency_key)
         except Exception as error:
-            outcome, text = _explain(error, tool)
+            outcome, text = _explain(error, has_effect=not tool.repeatable)
             return ToolResult(outcome, self._cut(text))
         return ToolResult("done", self._cut(_as_text(value, tool)))
 
@@ -112,16 +114,17 @@ def _as_text(value: object, tool: Tool) -> str:
         return f"The tool ran and succeeded. Its result, a {kind}, cannot be shown as JSON."
 
 
-def _explain(error: Exception, tool: Tool) -> tuple[Outcome, str]:
+def _explain(error: Exception, *, has_effect: bool) -> tuple[Outcome, str]:
+    """What to tell the model. `has_effect` says that a tool with a side effect had started."""
     if isinstance(error, OutcomeUnknown):
         return "unknown", f"Error: {error}{_MAY_HAVE_WORKED}"
     if isinstance(error, ToolError):
         return "failed", f"Error: {error}"
     problem = report(error)
-    text = f"Error ({problem.code}): {problem.detail}{'' if tool.repeatable else _MAY_HAVE_WORKED}"
+    text = f"Error ({problem.code}): {problem.detail}{_MAY_HAVE_WORKED if has_effect else ''}"
     if isinstance(error, CallTimeout):
         return "timed_out", text
     # Only a refusal shows that nothing happened. A gateway's 504, or a bug, can follow a commit.
     status = error.status if isinstance(error, UpstreamError) else problem.status
     refused = status is not None and 400 <= status < 500
-    return "failed" if refused or tool.repeatable else "unknown", text
+    return "unknown" if has_effect and not refused else "failed", text

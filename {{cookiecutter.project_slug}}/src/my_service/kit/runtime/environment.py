@@ -54,8 +54,13 @@ def read_environment(dotenv: Path = Path(".env")) -> dict[str, str]:
         if name.upper().startswith(_PREFIX):
             given[name.upper()] = value
         elif name not in os.environ:
-            os.environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))
+            _export(name, value)
     return {name: value for name, value in given.items() if value}
+
+
+def _export(name: str, value: str) -> None:
+    """Set the variable to the value's UTF-8 bytes. The locale may be unable to encode it."""
+    os.environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))
 
 
 def as_variables(settings: Mapping[str, object]) -> dict[str, str]:
@@ -127,7 +132,7 @@ def _only_these_variables(given: Mapping[str, str]) -> Iterator[None]:
         del os.environ[name]
     try:
         for name, value in given.items():
-            os.environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))
+            _export(name, value)
         yield
     finally:
         for name in given:
@@ -146,9 +151,7 @@ def _variables_of(kind: type[KitSettings], name: str) -> list[str]:
 
 
 def _describe(kind: type[KitSettings], error: ValidationError) -> str:
-    def where(
-        location: tuple[int | str, ...],
-    ) -> list[str]:
+    def where(location: tuple[int | str, ...]) -> list[str]:
         """The variable and the place in it. Empty for a validator of the whole settings."""
         names = [str(part) for part in location]
         return [_variables_of(kind, names[0])[0], *names[1:]] if names else []

@@ -56,6 +56,7 @@ class Runtime(Generic[Settings]):
         self.state: dict[str, Any] = {STATE_KEY: {}}
         """For the lifespan to yield."""
         self.cleanup_deadline = math.inf
+        """Set by `serve`, so that cancelling requests and closing resources share one limit."""
         self._stack = AsyncExitStack()
         self._waits: list[Callable[[], Awaitable[object]]] = [self.drain.wait_idle]
         self._listeners: list[Callable[[dict[str, Any]], object]] = []
@@ -101,7 +102,7 @@ class Runtime(Generic[Settings]):
             await wait()
 
     async def _finish_draining(self) -> None:
-        """Another server waits for its requests before it ends the lifespan, but for no more."""
+        """`serve` has done this already. Other servers do not wait for the `on_drain` work."""
         if not self.drain.draining:
             self.drain.draining = True
             with anyio.move_on_after(self.settings.drain_timeout):
@@ -162,7 +163,9 @@ async def _closing_in_time(runtime: Runtime[KitSettings]) -> AsyncIterator[None]
                 closing.deadline = min(limit, runtime.cleanup_deadline)
     if closing.cancelled_caught:
         log.warning("closing the resources took longer than APP_CLEANUP_TIMEOUT")
-    if failure is not None:  # Behind the shield, a resource's scope took it for its own.
+    # If the block failed and we are still here, a scope has swallowed that: ours at its deadline,
+    # or a resource's, which could not see past the shield that the cancellation came from outside.
+    if failure is not None:
         raise failure
 
 

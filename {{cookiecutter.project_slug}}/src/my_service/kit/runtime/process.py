@@ -1,7 +1,7 @@
 """Settings that apply to the whole process, whichever server runs it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 from ..telemetry import logs, metrics, traces
 from .environment import require_extra
@@ -13,8 +13,9 @@ def observing(name: str, settings: KitSettings) -> Iterator[None]:
     """Set the log level, and export traces if the OTEL_* variables name a collector."""
     logs.configure_logs(settings.log_level)
     metrics.dropped_logs.set_function(lambda: logs.sink.dropped)
-    if traces.wanted():
-        exporter = "opentelemetry.exporter.otlp.proto.http"
-        require_extra("otel", "OTEL_EXPORTER_OTLP_ENDPOINT", exporter)
-    with traces.exporting(name) if traces.wanted() else nullcontext():
+    with ExitStack() as stack:
+        if traces.wanted():
+            exporter = "opentelemetry.exporter.otlp.proto.http"
+            require_extra("otel", "OTEL_EXPORTER_OTLP_ENDPOINT", exporter)
+            stack.enter_context(traces.exporting(name))
         yield

@@ -85,7 +85,7 @@ class Server:
         self._closed.set()
 
     async def _http_only(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # WebSockets are refused, because no budget, key or drain would apply to them.
+        # WebSockets are refused, because no budget, send timeout or drain would apply to them.
         if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         elif scope["type"] == "http":

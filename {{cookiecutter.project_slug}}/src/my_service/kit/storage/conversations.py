@@ -168,7 +168,8 @@ def _store_replies(
     turn = {"key": identifier, "at": position}
     before = connection.scalar(_REPLIES, turn) or ""
     earlier = from_json(before or "[]")
-    if not _is_answered(earlier):  # Otherwise this write timed out, and arrives late.
+    # An answer is final. A write after it is a replayed request, or one that timed out and is late.
+    if not _is_answered(earlier):
         text = dumps(with_earlier_calls(earlier, replies))
         connection.execute(_ANSWER, turn | {"replies": text})
         connection.execute(_GROW, {"key": identifier, "added": len(text) - len(before)})

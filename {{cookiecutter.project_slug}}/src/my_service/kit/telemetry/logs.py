@@ -43,7 +43,10 @@ class _Sink(logging.Handler):
 
     @contextmanager
     def running(self, gather_for: float = 0.02) -> Iterator[None]:
-        """Take the root logger's records, and write them out, for the length of the block."""
+        """Take the root logger's records, and write them out, for the length of the block.
+
+        After each write, further lines wait `gather_for` seconds so that they can share one.
+        """
         # The thread is made here and not at import. On Python 3.13.0, one that was made before
         # a fork cannot be started after it.
         writer = threading.Thread(target=self._write, args=[gather_for], name="logs", daemon=True)

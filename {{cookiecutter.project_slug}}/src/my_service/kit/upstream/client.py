@@ -200,7 +200,6 @@ class Upstream:
         # The path counts as something that we sent, because a webhook keeps its secret there.
         target = request.url.raw_path
         sent = target + "\n".join([unquote_plus(target.decode()), *headers]).encode()
-        secrets = [each for each in secrets if len(each) > 3]
         return scrub(reason, secrets=secrets, sent=sent + request.content)
 
 

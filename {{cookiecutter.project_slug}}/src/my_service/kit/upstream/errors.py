@@ -44,7 +44,7 @@ def describe(error: Exception) -> str:
 def secrets_in(values: Iterable[str]) -> list[str]:
     """Each word of these headers or arguments that could be a credential, longest first."""
     words = {word for value in values for word in (value, *re.split(r'[\s;,="]+', value))}
-    return sorted((word for word in words if len(word) > 3), key=len, reverse=True)
+    return sorted(words, key=len, reverse=True)
 
 
 def scrub(reason: str, *, secrets: Iterable[str], sent: bytes) -> str:
@@ -54,7 +54,8 @@ def scrub(reason: str, *, secrets: Iterable[str], sent: bytes) -> str:
     reason = reason.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     reason = reason.replace("\\/", "/")  # Some JSON writers escape it, and base64 is full of it.
     for secret in secrets:
-        reason = reason.replace(secret, "***")
+        if len(secret) > 3:  # Anything shorter would blank parts of ordinary words.
+            reason = reason.replace(secret, "***")
     # Search only the two ends of a large request, which are the parts that upstreams quote.
     haystack = (sent[:65536] + sent[-65536:]).decode(errors="replace")
     reason = reason[:_REASON_LENGTH]

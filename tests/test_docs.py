@@ -28,8 +28,9 @@ def drill(project, *names):
 def test_the_tutorial(tmp_path):
     project = generate(tmp_path / "out")
     follow((ROOT / "docs/tutorial.md").read_text(), project)
-    output = run("make", "lint", "test-mine", cwd=project).stdout
-    assert re.search(r"tests/test_drills.py \.{4} .*tests/test_mine.py \.{2} ", output, re.S)
+    run("make", "lint", "test-mine", cwd=project)
+    written = ["tests/test_mine.py", "tests/test_drills.py"]
+    assert "6 passed" in run(project / ".venv/bin/pytest", *written, cwd=project).stdout
 
 
 def test_the_recipes_for_resources(tmp_path):

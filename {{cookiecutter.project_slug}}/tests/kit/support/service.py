@@ -3,11 +3,12 @@
 import json
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -150,8 +151,15 @@ class Service:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that stays free until the test uses it.
+
+    It is below the range that the kernel gives out for port 0. One from that range could go to
+    another test's server in the meantime, which would then get this test's requests.
+    """
+    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def accepts_connections(port):

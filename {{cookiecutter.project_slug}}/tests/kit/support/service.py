@@ -133,8 +133,12 @@ class Service:
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.settimeout(20)
-        connection.connect(("127.0.0.1", self.port))
-        connection.sendall(request)
+        try:
+            connection.connect(("127.0.0.1", self.port))
+            connection.sendall(request)
+        except OSError:  # The ledger drill goes on after this, and an unclosed socket is a warning.
+            connection.close()
+            raise
         return connection
 
     def signal(self, number=signal.SIGTERM):

@@ -11,10 +11,11 @@ from my_service.demo.server import PracticeUpstream
 from my_service.kit import open_runtime
 from my_service.settings import Settings
 
-from .kit.support import fixtures
+from .kit.support import fixtures, offline
 from .kit.support.upstream import quick_source  # example
 
 backend, environment, serve = fixtures.backend, fixtures.environment, fixtures.serve
+no_live_upstreams = offline.no_live_upstreams  # Mock an upstream with respx, or use `upstream`.
 pytest_collection_modifyitems = fixtures.pytest_collection_modifyitems  # [storage]
 
 

@@ -17,6 +17,11 @@ SOURCES = ("docs", "news", "wiki")
 
 
 @pytest.fixture
+def no_live_upstreams():
+    """These tests are about the real transport. They call only servers that they have started."""
+
+
+@pytest.fixture
 def anyio_backend(backend):  # noqa: F811
     """For `pytest.mark.anyio` tests, which fail if they block the event loop."""
     with detect_blocking_calls():

@@ -123,7 +123,7 @@ def test_once_a_resources_own_task_has_failed_nothing_more_is_served(app, monkey
     start = opening_too(lambda runtime: runtime.enter(crashing_resource(crash.is_set)))
     monkeypatch.setattr(app_module, "open_resources", start)
     replies = []
-    with pytest.raises(ExceptionGroup), TestClient(app) as client:
+    with pytest.raises(RuntimeError, match="boom"), TestClient(app) as client:
         crash.set()
         eventually(lambda: client.get("/healthz").status_code == 503)
         replies.append(ending(client.get("/v1/search?q=x")))

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import parse_qsl, urlsplit
 
 
@@ -26,9 +26,15 @@ class Call:
 
     def __init__(self, handler: BaseHTTPRequestHandler) -> None:
         url = urlsplit(handler.path)
+        self.method = handler.command
         self.target, self.path, self.query = handler.path, url.path, dict(parse_qsl(url.query))
         self.headers = {name.lower(): value for name, value in handler.headers.items()}
-        self.body = handler.rfile.read(int(self.headers.get("content-length", 0)))
+        self.header_lines = handler.headers.items()
+        """As they were sent: in order, and with any repeats."""
+        if "transfer-encoding" in self.headers:
+            self.body = b"".join(_chunks(handler))
+        else:
+            self.body = handler.rfile.read(int(self.headers.get("content-length", 0)))
         self.began = time.monotonic()
         self.hung_up = threading.Event()
         """Set when the caller closes the connection before the reply is complete."""
@@ -96,12 +102,23 @@ class Call:
         return f"HTTP/1.1 {status} Scripted\r\n{lines}\r\n".encode()
 
 
+def _chunks(handler: BaseHTTPRequestHandler) -> Iterator[bytes]:
+    while line := handler.rfile.readline():
+        size = int(line, 16)
+        yield handler.rfile.read(size + 2)[:size]
+        if size == 0:
+            return
+    raise HungUp
+
+
 Script = Callable[[Call], object]
 
 
 class PracticeUpstream(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 4096
+    ports: ClassVar[set[int]] = set()
+    """Of those that are running in this process."""
 
     def __init__(self, scripts: Mapping[str, Script], tls: ssl.SSLContext | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -118,10 +135,12 @@ class PracticeUpstream(socketserver.ThreadingTCPServer):
     @contextmanager
     def running(self) -> Iterator[None]:
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+        self.ports.add(self.server_address[1])
         with self:
             try:
                 yield
             finally:
+                self.ports.discard(self.server_address[1])
                 self.shutdown()
 
 
@@ -139,4 +158,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.calls.append(call)
         self.server.scripts.get(call.path, lambda call: call.reply({}, 404))(call)
 
-    do_POST = do_PUT = do_DELETE = do_CONNECT = do_GET
+    do_HEAD = do_OPTIONS = do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = do_GET

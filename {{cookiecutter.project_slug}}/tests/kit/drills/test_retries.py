@@ -54,7 +54,7 @@ def test_a_retry_after_beyond_the_budget_fails_at_once(serve, upstream):
 def add_routes():
     @router.get("/pay")
     async def pay(sources: Sources, method: str):
-        await sources["docs"].get_json()  # aiohttp replays on a connection that it has reused.
+        await sources["docs"].get_json()  # Many clients replay on a connection that was reused.
         await sources["docs"].call(method, "pay", lambda reply: reply.read())
 
 

@@ -22,7 +22,7 @@ from .waiting import eventually
 
 PACKAGE = my_service.__name__
 _processes = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-_preloaded = ["aiohttp", "hypercorn.asyncio", "hypercorn.trio", "pytest", __name__]
+_preloaded = ["hypercorn.asyncio", "hypercorn.trio", "pytest", __name__]
 _preloaded += [f"{PACKAGE}.kit.runtime.launch"]
 _preloaded += [f"{PACKAGE}.kit.agent"]  # [agent]
 _preloaded += [f"{PACKAGE}.kit.storage"]  # [storage]
@@ -36,6 +36,7 @@ def detect_blocking_calls():
             # Reading source lines for a traceback, which FastAPI also does once for each route.
             function.can_block_in("linecache.py", ["updatecache", "checkcache"])
             function.can_block_in("inspect.py", "getsourcelines")
+            function.can_block_in("mimetypes.py", "init")  # Once, for the first file that is sent.
             function.can_block_in("<frozen importlib._bootstrap>", "_find_and_load")
             function.can_block_in("dbos/_dbos.py", ["__init__", "launch"])  # [storage]
         yield detector
@@ -58,8 +59,8 @@ def _run(main, env, setup, folder):
         del os.environ[name]
     os.environ.update(env)
     warnings.simplefilter("error")
-    # httpcore does not close its own nested generators when a reply is abandoned.
-    warnings.filterwarnings("ignore", "Async generator 'http(x|core)", ResourceWarning)
+    # httpx does not close its own nested generators when a reply is abandoned.
+    warnings.filterwarnings("ignore", "Async generator 'httpx", ResourceWarning)
     with detect_blocking_calls() as detector:
         if env.get("ALLOW_BLOCKING_CALLS"):
             detector.deactivate()

@@ -6,7 +6,6 @@ import anyio
 import httpx
 
 from my_service.kit.upstream.client import Policy, Upstream
-from my_service.kit.upstream.pool import Pool
 
 from .waiting import eventually
 
@@ -82,5 +81,5 @@ class _FakeBody(httpx.AsyncByteStream):
 
 
 def fake_upstream(leases, answer, connections=2):
-    pool = Pool(connections, lambda: FakeTransport(leases, answer))
-    return Upstream("fake", httpx.URL("http://fake.invalid"), {}, Policy(), pool)
+    url, policy = httpx.URL("http://fake.invalid"), Policy(max_connections=connections)
+    return Upstream("fake", url, policy, FakeTransport(leases, answer), {})

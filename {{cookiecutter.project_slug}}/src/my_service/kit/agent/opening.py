@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..runtime.environment import require_extra
-from ..runtime.lifespan import Runtime, bearer
+from ..runtime.lifespan import Runtime
 from ..runtime.settings import KitSettings
-from ..upstream.client import open_upstream
 from .model import Model
 from .registry import Context, Tool
 from .toolbox import Toolbox
@@ -34,8 +33,6 @@ async def open_model(runtime: Runtime[KitSettings], toolbox: Toolbox) -> Model:
     policy = replace(
         runtime.policy, timeout=settings.model_timeout, idle_timeout=settings.model_idle_timeout
     )
-    headers = bearer(settings.model_api_key)
-    upstream = await runtime.enter(
-        open_upstream("model", settings.model_url, policy, headers=headers)
-    )
+    url, key = settings.model_url, settings.model_api_key
+    upstream = await runtime.open_upstream("model", url, key=key, policy=policy)
     return Model(upstream, settings.model_name, toolbox.schemas)

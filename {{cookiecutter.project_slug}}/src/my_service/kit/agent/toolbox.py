@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import httpx
 from pydantic_core import to_json
 
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
 from ..concurrency.finishing import run_to_end
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..problems import report
-from ..upstream.client import Policy
-from ..upstream.errors import UpstreamError
+from ..upstream.errors import UpstreamError, as_upstream_error
+from ..upstream.policy import Policy
 from ..upstream.retries import Retrier
 from .contract import Outcome, ToolResult
 from .deltas import ToolCall
@@ -89,7 +90,7 @@ class Toolbox:
         async def attempt() -> object:
             await stop_if_late()
             seconds = self._timeout_of(tool)
-            with observer.attempt(name, {}), call_timeout(seconds, name), unwrap_single():
+            with observer.attempt(name), call_timeout(seconds, name), unwrap_single():
                 return await tool.run(arguments, context)
 
         if not tool.repeatable:
@@ -125,6 +126,8 @@ def _explain(error: Exception, *, has_effect: bool) -> tuple[Outcome, str]:
     if isinstance(error, CallTimeout):
         return "timed_out", text
     # Only a refusal shows that nothing happened. A gateway's 504, or a bug, can follow a commit.
+    if isinstance(error, httpx.HTTPStatusError):
+        error = as_upstream_error(error)
     status = error.status if isinstance(error, UpstreamError) else problem.status
     refused = status is not None and 400 <= status < 500
     return "unknown" if has_effect and not refused else "failed", text

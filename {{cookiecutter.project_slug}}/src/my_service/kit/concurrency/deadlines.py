@@ -78,6 +78,11 @@ class Deadline:
         if self._scope.cancelled_caught:
             raise self._error(self._name, self._seconds) from error
 
+    @property
+    def expired(self) -> bool:
+        """After the block: whether it was this deadline that ended it."""
+        return self._scope.cancelled_caught
+
     def restart(self) -> None:
         """Start the clock again, which makes this an idle timeout. It may run 2% long."""
         due = anyio.current_time() + self._seconds
@@ -126,6 +131,42 @@ def call_timeout(seconds: float, name: str) -> Deadline:
     not the callee's fault. A budget's clock never stops.
     """
     return Deadline(seconds, name, CallTimeout)
+
+
+_countdowns: ContextVar[tuple["Countdown", ...]] = ContextVar("countdowns", default=())
+
+
+class Countdown:
+    """One call timeout for work that is done in several steps, with no scope open between them."""
+
+    def __init__(self, seconds: float, name: str) -> None:
+        check_duration(seconds)
+        self.seconds, self._name = seconds, name
+        self.due = anyio.current_time() + seconds
+        self._pauses, self._banked, self._running = 0, 0.0, True
+
+    def remainder(self) -> Deadline:
+        """A `call_timeout` for the next step."""
+        deadline = Deadline(self.seconds, self._name, CallTimeout)
+        deadline._due = anyio.current_time() + self._banked if self._pauses else self.due
+        return deadline
+
+    def follow_pauses(self) -> None:
+        """Until `stop`, pause between the steps whenever this task's call timeouts do."""
+        _countdowns.set((self, *(each for each in _countdowns.get() if each._running)))
+
+    def stop(self) -> None:
+        self._running = False
+
+    def _pause(self) -> None:
+        self._pauses += 1
+        if self._pauses == 1:
+            self._banked, self.due = self.due - anyio.current_time(), math.inf
+
+    def _resume(self) -> None:
+        self._pauses -= 1
+        if self._pauses == 0:
+            self.due = anyio.current_time() + self._banked
 
 
 def nearest_deadline() -> AbstractContextManager[object]:
@@ -188,7 +229,8 @@ def paused_call_timeouts() -> Iterator[None]:
 
     Budgets keep running.
     """
-    timeouts = [each for each in _enclosing.get() if each._error is CallTimeout]
+    timeouts: list[Deadline | Countdown] = [*_countdowns.get()]
+    timeouts += [each for each in _enclosing.get() if each._error is CallTimeout]
     for timeout in timeouts:
         timeout._pause()
     try:

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, Unpack
 
 import anyio
 from fastapi import FastAPI
@@ -20,7 +20,7 @@ from ..concurrency.signals import Stop
 from ..problems import ProblemBody
 from ..telemetry import logs, metrics, routes
 from ..telemetry.observers import CallObserver, request_ended
-from ..upstream.client import Policy, Upstream, open_upstream
+from ..upstream.client import Options, Policy, Upstream, open_upstream
 from ..web.access import Access
 from ..web.exchange import Exchange
 from ..web.lifetime import Rules
@@ -66,15 +66,30 @@ class Runtime(Generic[Settings]):
         return await self._stack.enter_async_context(resource)
 
     async def open_upstream(
-        self, name: str, url: str, *, key: SecretStr | None = None, timeout: float | None = None
+        self,
+        name: str,
+        url: str,
+        *,
+        key: SecretStr | None = None,
+        timeout: float | None = None,
+        policy: Policy | None = None,
+        **options: Unpack[Options],
     ) -> Upstream:
-        """An upstream with connections of its own, until shutdown.
+        """An `httpx.AsyncClient` for one upstream, with connections of its own, until shutdown.
 
         `key` is sent as a bearer token. `timeout` is for each attempt in total, and defaults to
-        APP_CALL_TIMEOUT. For anything else, `enter` the kit's `open_upstream`.
+        APP_CALL_TIMEOUT. For other limits, give `policy=replace(runtime.policy, ...)`. The options
+        are httpx's: `headers`, `auth`, `event_hooks`, `follow_redirects`, `verify` and `transport`.
         """
-        policy = self.policy if timeout is None else replace(self.policy, timeout=timeout)
-        return await self.enter(open_upstream(name, url, policy, headers=bearer(key)))
+        policy = policy or self.policy
+        if timeout is not None:
+            policy = replace(policy, timeout=timeout)
+        if key:
+            bearer = {"Authorization": f"Bearer {key.get_secret_value()}"}
+            options["headers"] = {**bearer, **(options.get("headers") or {})}
+        upstream = await self.enter(open_upstream(name, url, policy, **options))
+        await self.start(f"the connections to {name}", upstream.keep_tidy)
+        return upstream
 
     async def start(self, name: str, task: Callable[[], Awaitable[object]]) -> None:
         """Run `task()` in the background. It is cancelled before anything opened earlier closes.
@@ -203,7 +218,3 @@ def rules_from_settings(
         return rules_for(provided(scope, Runtime))
 
     return rules_for_request
-
-
-def bearer(key: SecretStr | None) -> dict[str, str]:
-    return {"authorization": f"Bearer {key.get_secret_value()}"} if key else {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from ..concurrency.unwrap import leaves
-from ..upstream.transports import TransportSettingError
+from ..upstream.network.environment import TransportSettingError
 from .environment import SettingsError
 from .settings import KitSettings
 

@@ -1,8 +1,8 @@
 """Turn what the lower layers report into log lines, metrics and spans."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import anyio
@@ -10,8 +10,7 @@ import structlog
 from opentelemetry import propagate, trace
 
 from ..concurrency.deadlines import CallTimeout
-from ..upstream.client import Observer
-from ..upstream.pool import Pool
+from ..upstream.policy import End, Observer
 from ..web.exchange import Exchange
 from . import metrics, traces
 
@@ -50,31 +49,44 @@ class CallObserver(Observer):
     def __init__(self) -> None:
         self._tracer = trace.get_tracer(__name__) if traces.wanted() else None
 
+    def begin(self, name: str, headers: dict[str, str]) -> End:
+        span = self._start_span(name)
+        if span is not None:
+            propagate.inject(headers, trace.set_span_in_context(span))
+        return partial(_attempt_ended, name, span)
+
     @contextmanager
-    def attempt(self, name: str, headers: dict[str, str]) -> Iterator[None]:
-        outcome = "cancelled"
-        span = self._tracer.start_span(name, kind=trace.SpanKind.CLIENT) if self._tracer else None
+    def attempt(self, name: str) -> Iterator[None]:
+        span = self._start_span(name)
         try:
             if span is None:
                 yield
-            else:  # An error's text may quote a user's, so the span gets only the outcome.
+            else:
                 with trace.use_span(span, record_exception=False, set_status_on_exception=False):
-                    propagate.inject(headers)
                     yield
-            outcome = "done"
-        except Exception as error:
-            outcome = "timed_out" if isinstance(error, CallTimeout) else "failed"
+        except BaseException as error:
+            _attempt_ended(name, span, error)
             raise
-        finally:
-            _calls(name, outcome).inc()
-            if span is not None:
-                span.set_attribute("outcome", outcome)
-                if outcome in ("failed", "timed_out"):
-                    span.set_status(trace.StatusCode.ERROR)
-                span.end()
+        _attempt_ended(name, span, None)
 
     def retry(self, name: str) -> None:
         metrics.retries.labels(name).inc()
 
-    def pool(self, name: str, pool: Pool) -> None:
-        metrics.pool_use.labels(name).set_function(lambda: pool.in_use)
+    def pool(self, name: str, in_use: Callable[[], int]) -> None:
+        metrics.pool_use.labels(name).set_function(in_use)
+
+    def _start_span(self, name: str) -> trace.Span | None:
+        return self._tracer.start_span(name, kind=trace.SpanKind.CLIENT) if self._tracer else None
+
+
+def _attempt_ended(name: str, span: trace.Span | None, error: BaseException | None) -> None:
+    if isinstance(error, Exception):
+        outcome = "timed_out" if isinstance(error, CallTimeout) else "failed"
+    else:
+        outcome = "done" if error is None else "cancelled"
+    _calls(name, outcome).inc()
+    if span is not None:  # An error's text may quote a user's, so the span gets only the outcome.
+        span.set_attribute("outcome", outcome)
+        if isinstance(error, Exception):
+            span.set_status(trace.StatusCode.ERROR)
+        span.end()

@@ -1,8 +1,25 @@
 """One error type for everything that an upstream can do wrong, with no secret in it."""
 
 import re
+from base64 import b64decode
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+from urllib.parse import parse_qsl, unquote_plus
 
+import httpx
+
+E = TypeVar("E", bound=Exception)
+
+UPSTREAM = "upstream"
+"""The extension of a request that holds its upstream's name."""
+PLAIN_HEADERS = frozenset(
+    {"accept", "accept-encoding", "accept-language", "cache-control", "connection", "host"}
+    | {"content-encoding", "content-length", "content-type", "transfer-encoding", "user-agent"}
+    | {"if-match", "if-modified-since", "if-none-match", "if-range", "if-unmodified-since", "range"}
+    | {"traceparent", "x-request-id", "x-request-timeout-ms"}
+)
+"""Any other header may hold a credential."""
 _REASON_LENGTH = 300
 _ECHO_LENGTH = 12
 _ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})")
@@ -31,14 +48,56 @@ class UpstreamError(Exception):
         self.transient, self.retry_after = transient, retry_after
 
 
-def describe(error: Exception) -> str:
-    """The error's type and words, for the log.
+_joined: dict[tuple[type, type], Any] = {}
 
-    aiohttp puts URLs and headers in an error's `repr`, and in its `str` if it has a status.
-    """
-    if status := getattr(error, "status", None):
-        return f"{type(error).__name__}: {status} {getattr(error, 'message', '')}"
-    return f"{type(error).__name__}: {error}"
+
+def also_httpx(ours: type[E], theirs: type[httpx.RequestError]) -> type[E]:
+    """A class that both `except CallTimeout` and `except httpx.ReadTimeout` catch, for example."""
+    if (ours, theirs) not in _joined:
+        _joined[ours, theirs] = type(theirs.__name__, (ours, theirs), {"__module__": __name__})
+    return cast(type[E], _joined[ours, theirs])
+
+
+def as_upstream_error(error: httpx.HTTPError) -> UpstreamError:
+    """For an error from `raise_for_status` or a plain httpx client, whose words hold the URL."""
+    try:
+        request = error.request
+    except RuntimeError:  # It was raised by hand, without one.
+        request = httpx.Request("GET", "")
+    name = request.extensions.get(UPSTREAM, "an upstream")
+    if not isinstance(error, httpx.HTTPStatusError):
+        reason = scrub_echo(f"{type(error).__name__}: {error}", request)
+        return UpstreamError(name, "did not answer", reason=reason)
+    status, words = error.response.status_code, b""
+    with suppress(httpx.ResponseNotRead):
+        words = error.response.content[:4096]
+    reason = scrub_echo(words.decode(errors="replace"), request)
+    return UpstreamError(name, f"answered {status}", reason=reason, status=status)
+
+
+def scrub_echo(reason: str, request: httpx.Request) -> str:
+    """`scrub`, for an upstream's words about this request."""
+    headers = [value for name, value in request.headers.items() if name not in PLAIN_HEADERS]
+    logins = [_login_in(value) for value in headers if value.startswith("Basic ")]
+    url, body = request.url, b""
+    with suppress(httpx.RequestNotRead):
+        body = request.content
+    secrets = [*secrets_in([url.password, *logins, *headers]), *_values_in(url.query)]
+    if request.headers.get("content-type") == "application/x-www-form-urlencoded":
+        secrets += _values_in(body[:65536])
+    # The path counts as something that we sent, because a webhook keeps its secret there.
+    sent = url.raw_path + "\n".join([unquote_plus(url.raw_path.decode()), *headers]).encode()
+    return scrub(reason, secrets=secrets, sent=sent + body)
+
+
+def _login_in(header: str) -> str:
+    with suppress(ValueError):
+        return b64decode(header.removeprefix("Basic ")).decode().partition(":")[2]
+    return ""
+
+
+def _values_in(query: bytes) -> list[str]:
+    return [value for _, value in parse_qsl(query.decode(errors="replace"))]
 
 
 def secrets_in(values: Iterable[str]) -> list[str]:

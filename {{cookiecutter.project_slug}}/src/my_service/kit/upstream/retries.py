@@ -7,11 +7,12 @@ and the caller has already waited as long as it said it would.
 import random
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
 import anyio
-import tenacity
+import httpx
 
 from ..concurrency.arguments import check_limit
 from ..concurrency.deadlines import time_left
@@ -27,6 +28,8 @@ LONGEST_RETRY_AFTER = 120.0
 RETRIES_PER_CALL = 0.1
 RETRIES_PER_SECOND = 1.0
 RESERVE = 20.0
+# The 520s are Cloudflare's for a server that it cannot reach, and Anthropic's "overloaded".
+TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, *range(520, 530)})
 
 
 class Retrier:
@@ -39,67 +42,57 @@ class Retrier:
         self._refilled = anyio.current_time()
 
     async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Try again after a transient `UpstreamError` or a `ConnectionError`."""
         self._allowance = min(RESERVE, self._allowance + RETRIES_PER_CALL)
-        try:
-            # The first attempt runs without tenacity. Nearly all succeed, and setting it up is
-            # costly.
-            return await attempt()
-        except (UpstreamError, ConnectionError) as error:
-            failures = [error]
+        made = 0
+        while True:
+            made += 1
+            try:
+                return await attempt()
+            except UpstreamError as error:
+                wait = error.retry_after + _backoff(made)
+                if not (error.transient and self._may_retry(made, wait)):
+                    # Mark it as final. Otherwise an enclosing retrier, such as that of a caller,
+                    # would multiply the attempts.
+                    error.transient = False
+                    raise
+            except ConnectionError:
+                if not self._may_retry(made, wait := _backoff(made)):
+                    raise
+            self._allowance -= 1
+            self._on_retry()
+            await anyio.sleep(wait)
 
-        async def resume() -> T:
-            if failures:
-                raise failures.pop()
-            return await attempt()
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_is_transient),
-            wait=_backoff,
-            stop=self._must_stop,
-            sleep=anyio.sleep,
-            before_sleep=lambda state: self._spend(),
-            reraise=True,
-        )
-        try:
-            return await retrying(resume)
-        except UpstreamError as error:
-            # Mark it as final. Otherwise an enclosing retrier, such as that of a caller, would
-            # multiply the attempts.
-            error.transient = False
-            raise
-
-    def _must_stop(self, state: tenacity.RetryCallState) -> bool:
+    def _may_retry(self, made: int, wait: float) -> bool:
         now = anyio.current_time()
         earned, self._refilled = (now - self._refilled) * RETRIES_PER_SECOND, now
         self._allowance = min(RESERVE, self._allowance + earned)
         return (
-            state.attempt_number >= self._attempts
-            or state.upcoming_sleep >= min(time_left(), LONGEST_RETRY_AFTER)
-            or self._allowance < 1
+            made < self._attempts
+            and wait < min(time_left(), LONGEST_RETRY_AFTER)
+            and self._allowance >= 1
         )
 
-    def _spend(self) -> None:
-        self._allowance -= 1
-        self._on_retry()
+
+def _backoff(made: int) -> float:
+    ceiling = min(LONGEST_BACKOFF, FIRST_BACKOFF * 2 ** min(made - 1, 16))
+    return random.uniform(ceiling / 4, ceiling)
 
 
-def _is_transient(error: BaseException) -> bool:
-    if isinstance(error, UpstreamError):
-        return error.transient
-    return isinstance(error, ConnectionError)
+def is_transient(status: int, headers: httpx.Headers, body: bytes) -> bool:
+    """Whether the same request might get a better answer soon."""
+    return (
+        status in TRANSIENT_STATUSES
+        and headers.get("x-should-retry") != "false"
+        and b"insufficient_quota" not in body  # A 429 that lasts until somebody pays.
+    )
 
 
-def _backoff(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    ceiling = min(LONGEST_BACKOFF, FIRST_BACKOFF * 2 ** min(state.attempt_number - 1, 16))
-    asked = error.retry_after if isinstance(error, UpstreamError) else 0
-    return asked + random.uniform(ceiling / 4, ceiling)
-
-
-def parse_retry_after(value: str) -> float:
-    """Seconds from a `Retry-After` header in either of its forms; 0 if it is neither."""
-    try:
-        date = parsedate_tz(value)
+def parse_retry_after(headers: httpx.Headers) -> float:
+    """Seconds from `Retry-After-Ms`, or `Retry-After` in either of its forms; otherwise 0."""
+    with suppress(ValueError):
+        return max(0.0, float(headers.get("retry-after-ms", "")) / 1000)
+    with suppress(ValueError, OverflowError):
+        date = parsedate_tz(value := headers.get("retry-after", ""))
         return max(0.0, mktime_tz(date) - time.time() if date else float(value))
-    except (ValueError, OverflowError):
-        return 0.0
+    return 0.0

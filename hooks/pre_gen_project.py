@@ -31,7 +31,7 @@ opentelemetry_semantic_conventions outcome packaging pathspec pluggy priority pr
 propcache protobuf psutil psycopg psycopg_binary py pycparser pydantic pydantic_core
 pydantic_settings pygments pyjwt pyrate_limiter pytest pytest_xdist python_dateutil python_dotenv
 python_multipart pyyaml referencing requests rich rpds rpds_py ruff schemathesis sniffio
-sortedcontainers sqlalchemy sse_starlette starlette structlog tenacity trio trustme truststore
+sortedcontainers sqlalchemy sse_starlette starlette structlog respx trio trustme truststore
 typing_extensions typing_inspection tzdata urllib3 uvicorn uvloop watchfiles werkzeug wsproto xdist
 yaml yarl
 """

@@ -8,6 +8,21 @@ from urllib.parse import unquote
 from .support import ROOT, SERVICE, follow, generate, run, tool
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
+CALLS_A_LIVE_UPSTREAM = """
+import socket
+import pytest
+from fastapi.testclient import TestClient
+from acme_agent.app import app
+
+def test_the_app_swallows_the_error(environment, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as live:
+        monkeypatch.setenv("APP_SOURCES", '{"a": "http://127.0.0.1:%d"}' % live.getsockname()[1])
+        with TestClient(app) as client:
+            assert client.get("/v1/search?q=x&partial=true").status_code == 200
+        live.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            live.accept()
+"""
 
 
 def follow_recipes(project, *names):
@@ -41,6 +56,20 @@ def test_the_recipes_for_resources(tmp_path):
     (project / "tests/postgres.py").write_text(postgres.replace("..support", ".kit.support"))
     output = drill(project, "resource")
     assert "4 passed" in output or ("4 skipped" in output and not os.environ.get("CI"))
+
+
+def test_the_recipes_for_clients(tmp_path):
+    project = generate(tmp_path / "out", kind="web")
+    follow_recipes(project, "oauth2", "mutual-tls", "sdk")
+    run("make", "format", "lint", cwd=project)
+    assert "6 passed" in drill(project, "client")
+
+    (project / "tests/test_live.py").write_text(CALLS_A_LIVE_UPSTREAM)
+    output = run(
+        project / ".venv/bin/pytest", "tests/test_live.py", cwd=project, check=False
+    ).stdout
+    assert "1 passed, 1 error" in output
+    assert "was stopped. Mock it with respx" in output
 
 
 def test_an_upstream_or_a_pool_takes_under_ten_lines():

@@ -46,7 +46,7 @@ def test_the_patterns_work_in_an_ordinary_app_on_uvicorn(tmp_path):
     [diff], [more] = (blocks("patterns/existing-app.md", each) for each in ("diff", "python"))
     assert len(re.findall(r"(?m)^[+-]", diff)) < 10
     (tmp_path / "app/main.py").write_text(re.sub(r"(?m)^[ +]", "", diff) + more)
-    needs = ["anyio", "fastapi", "httpx", "aiohttp", "tenacity", "uvicorn"]
+    needs = ["anyio", "fastapi", "httpx", "httptools", "uvicorn"]
     server = [install(tmp_path / "venv", *needs) / "uvicorn", "app.main:app", "--port=0"]
 
     with socket.create_server(("127.0.0.1", 0)) as silent:

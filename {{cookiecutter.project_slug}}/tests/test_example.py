@@ -28,6 +28,12 @@ def test_one_failure_fails_the_search_unless_it_is_partial(client, upstream):
     }
 
 
+def test_an_upstream_can_be_mocked_with_respx(client, upstream, respx_mock):
+    respx_mock.get(params={"q": "cats"}).respond(json="mocked")
+    assert client.get("/v1/search?q=cats").json()["results"]["news"] == "mocked"
+    assert not upstream.calls
+
+
 def test_resources_can_be_replaced(client, upstream):
     app.dependency_overrides[get_resources] = lambda: Mock(Resources, sources={})
     assert client.get("/v1/search?q=cats").json()["results"] == {}

@@ -34,7 +34,9 @@ class Call:
         if "transfer-encoding" in self.headers:
             self.body = b"".join(_chunks(handler))
         else:
-            self.body = handler.rfile.read(int(self.headers.get("content-length", 0)))
+            self.body = handler.rfile.read(size := int(self.headers.get("content-length", 0)))
+            if len(self.body) < size:
+                raise HungUp
         self.began = time.monotonic()
         self.hung_up = threading.Event()
         """Set when the caller closes the connection before the reply is complete."""

@@ -6,13 +6,12 @@ from functools import singledispatch
 from http import HTTPStatus
 from typing import Any
 
-import httpx
 from pydantic import BaseModel
 
 from .concurrency.deadlines import BudgetExceeded, CallTimeout
 from .concurrency.drain import Overloaded, ShuttingDown
 from .concurrency.unwrap import leaves
-from .upstream.errors import UpstreamError, as_upstream_error
+from .upstream.errors import UpstreamError, upstream_fault
 
 log = logging.getLogger(__name__)
 
@@ -75,13 +74,12 @@ def known_problem(error: BaseException) -> Problem | None:
             return Problem(504, "call_timeout", str(error))
         case UpstreamError():
             return Problem(502, "upstream_error", str(error))
-        case httpx.HTTPError():
-            return known_problem(as_upstream_error(error))
         case Overloaded():
             return Problem(503, "overloaded", str(error), {"retry-after": "1"})
         case ShuttingDown():
             return Problem(503, "shutting_down", str(error), {"retry-after": "1"})
-    return None
+    fault = upstream_fault(error)
+    return None if fault is None else known_problem(fault)
 
 
 def worst_leaf(
@@ -110,8 +108,7 @@ def report(error: BaseException) -> Problem:
 
 
 def _log_cause(error: BaseException) -> Problem | None:
-    if isinstance(error, httpx.HTTPError) and not isinstance(error, UpstreamError | CallTimeout):
-        error = as_upstream_error(error)
+    error = upstream_fault(error) or error
     problem = known_problem(error)
     if isinstance(error, UpstreamError):
         log.warning("%s", error, extra={"upstream": error.upstream, "reason": error.reason})

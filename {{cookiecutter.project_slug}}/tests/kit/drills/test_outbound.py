@@ -3,19 +3,21 @@
 import gzip
 import select
 import socket
+import time
 import zlib
 from contextlib import suppress
 
+import httpx
 import pytest
 
-from my_service.demo.server import PracticeUpstream
+from my_service.demo.server import Call, PracticeUpstream
 from my_service.kit.upstream.reply import Reply
 
 from ..fixture.routes import Sources, router
 from ..support.events import ending
 from ..support.tls import secure_upstream
 from ..support.upstream import answer_with, assert_released, quick_source
-from ..support.waiting import eventually
+from ..support.waiting import eventually, takes
 
 SEARCH = "/v1/search?q=x"
 GZIP = {"content-encoding": "gzip"}
@@ -174,3 +176,46 @@ def test_a_large_tls_reply_is_whole_when_the_server_closes_after_it(
         for _ in range(5):
             assert len(service.get(SEARCH).json()["results"]["a"]) == len(text)
     assert len(upstream.calls) == 5 * proxied
+
+
+def add_routes_that_let_httpx_errors_out():
+    @router.get("/refused")
+    async def refused(sources: Sources):
+        (await sources["docs"].post("/pay", data={"card": "4242"})).raise_for_status()
+
+    @router.get("/stock")
+    async def stock(url: str):
+        async with httpx.AsyncClient(verify=False) as client:
+            await client.get(url)
+
+    @router.get("/bug")
+    async def bug(sources: Sources):
+        try:
+            await refused(sources)
+        except httpx.HTTPError as error:
+            raise KeyError from error
+
+
+def test_an_httpx_error_that_leaves_a_route_is_an_upstream_error(serve, upstream):
+    upstream.scripts["/docs/pay"] = lambda call: call.reply(b"no such card: 4242", 402)
+    upstream.scripts["/path-secret"] = Call.cut
+    service = serve(add_routes_that_let_httpx_errors_out)
+    assert service.get("/refused").json()["detail"] == "docs answered 402"
+    assert ending(service.get(f"/stock?url={upstream.url}/path-secret")) == "upstream_error"
+    eventually(lambda: service.lines("an upstream did not answer"))
+    assert service.lines("docs answered 402")[0]["reason"] == "no such card: ***"
+    assert "Traceback" not in service.log
+    service.expect_traceback = True
+    assert ending(service.get("/bug")) == "internal"
+
+
+def make_lookups_hang():
+    socket.getaddrinfo = lambda *arguments, **options: time.sleep(60)
+
+
+def test_a_lookup_that_hangs_does_not_delay_the_exit(serve):
+    service = serve(make_lookups_hang, sources={"a": "http://a.invalid"}, call_timeout=0.1)
+    assert ending(service.get(SEARCH)) == "call_timeout"
+    with takes(0):
+        service.signal()
+        assert service.wait() == 0

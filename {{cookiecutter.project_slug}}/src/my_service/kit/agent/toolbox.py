@@ -6,14 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import httpx
 from pydantic_core import to_json
 
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
 from ..concurrency.finishing import run_to_end
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..problems import report
-from ..upstream.errors import UpstreamError, as_upstream_error
+from ..upstream.errors import UpstreamError, upstream_fault
 from ..upstream.policy import Policy
 from ..upstream.retries import Retrier
 from .contract import Outcome, ToolResult
@@ -121,13 +120,12 @@ def _explain(error: Exception, *, has_effect: bool) -> tuple[Outcome, str]:
         return "unknown", f"Error: {error}{_MAY_HAVE_WORKED}"
     if isinstance(error, ToolError):
         return "failed", f"Error: {error}"
+    error = upstream_fault(error) or error
     problem = report(error)
     text = f"Error ({problem.code}): {problem.detail}{_MAY_HAVE_WORKED if has_effect else ''}"
     if isinstance(error, CallTimeout):
         return "timed_out", text
     # Only a refusal shows that nothing happened. A gateway's 504, or a bug, can follow a commit.
-    if isinstance(error, httpx.HTTPStatusError):
-        error = as_upstream_error(error)
     status = error.status if isinstance(error, UpstreamError) else problem.status
     refused = status is not None and 400 <= status < 500
     return "unknown" if has_effect and not refused else "failed", text

@@ -69,7 +69,8 @@ class Upstream(httpx.AsyncClient):
         options: Options,
     ) -> None:
         self.name = name
-        self._url = url.copy_with(userinfo=b"", fragment=None)
+        self.url = url.copy_with(userinfo=b"", fragment=None)
+        """As it was given. `base_url` has a slash added, so `post("")` would go elsewhere."""
         self._policy_transport = PolicyTransport(name, policy, network)
         self._fixed_cookies = _FixedCookies()
         headers = httpx.Headers({"Accept-Encoding": ACCEPT_ENCODING})
@@ -78,7 +79,7 @@ class Upstream(httpx.AsyncClient):
             headers["Authorization"] = f"Basic {login}"
         headers.update(options.get("headers"))
         super().__init__(
-            base_url=self._url.copy_with(query=None),
+            base_url=self.url.copy_with(query=None),
             headers=headers,
             timeout=policy.timeout,
             transport=self._policy_transport,
@@ -122,7 +123,7 @@ class Upstream(httpx.AsyncClient):
         call is retried, and never after a timeout or `Reply.progress()`.
         """
         queries = [str(httpx.QueryParams(each)) for each in (self.params, params) if each]
-        url = extend(self._url, path, *queries)
+        url = extend(self.url, path, *queries)
         body = b"" if json is None else to_json(json)
         sent = httpx.Headers([(b"Host", url.netloc), *self.headers.raw])
         if "host" in self.headers:
@@ -160,8 +161,8 @@ class Upstream(httpx.AsyncClient):
     def build_request(self, method: str, url: httpx.URL | str, **options: Any) -> httpx.Request:
         request = super().build_request(method, url, **options)
         # httpx cannot keep a query in its base URL, such as `?api-version=1`.
-        if self._url.query and httpx.URL(url).is_relative_url:
-            query = b"&".join(filter(None, (self._url.query, request.url.query)))
+        if self.url.query and httpx.URL(url).is_relative_url:
+            query = b"&".join(filter(None, (self.url.query, request.url.query)))
             request.url = request.url.copy_with(query=query)
         return request
 

@@ -9,6 +9,8 @@ from urllib.parse import parse_qsl, unquote_plus
 
 import httpx
 
+from ..concurrency.deadlines import CallTimeout
+
 E = TypeVar("E", bound=Exception)
 
 UPSTREAM = "upstream"
@@ -58,21 +60,31 @@ def also_httpx(ours: type[E], theirs: type[httpx.RequestError]) -> type[E]:
     return cast(type[E], _joined[ours, theirs])
 
 
-def as_upstream_error(error: httpx.HTTPError) -> UpstreamError:
-    """For an error from `raise_for_status` or a plain httpx client, whose words hold the URL."""
+def upstream_fault(error: BaseException) -> UpstreamError | CallTimeout | None:
+    """What an error stands for, if it is httpx's, or an SDK's that was raised over one of httpx's.
+
+    Their own words hold the URL, and an upstream's text that has not been scrubbed.
+    """
+    if isinstance(error, UpstreamError | CallTimeout):
+        return error
     try:
-        request = error.request
-    except RuntimeError:  # It was raised by hand, without one.
+        request = getattr(error, "request", None)
+    except RuntimeError:  # httpx's error was raised by hand, without one.
         request = httpx.Request("GET", "")
+    # SDKs keep the request on their errors too. A bug in an `except` block has none.
+    if not isinstance(request, httpx.Request):
+        return None
     name = request.extensions.get(UPSTREAM, "an upstream")
-    if not isinstance(error, httpx.HTTPStatusError):
-        reason = scrub_echo(f"{type(error).__name__}: {error}", request)
-        return UpstreamError(name, "did not answer", reason=reason)
-    status, words = error.response.status_code, b""
-    with suppress(httpx.ResponseNotRead):
-        words = error.response.content[:4096]
-    reason = scrub_echo(words.decode(errors="replace"), request)
-    return UpstreamError(name, f"answered {status}", reason=reason, status=status)
+    if isinstance(response := getattr(error, "response", None), httpx.Response):
+        status, words = response.status_code, b""
+        with suppress(httpx.ResponseNotRead):
+            words = response.content[:4096]
+        reason = scrub_echo(words.decode(errors="replace"), request)
+        return UpstreamError(name, f"answered {status}", reason=reason, status=status)
+    if not isinstance(error, httpx.HTTPError) and error.__cause__:
+        return upstream_fault(error.__cause__)
+    reason = scrub_echo(f"{type(error).__name__}: {error}", request)
+    return UpstreamError(name, "did not answer", reason=reason)
 
 
 def scrub_echo(reason: str, request: httpx.Request) -> str:

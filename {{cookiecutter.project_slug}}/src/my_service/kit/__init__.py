@@ -19,7 +19,7 @@ from .upstream.client import Policy, Upstream, open_upstream
 from .upstream.errors import UpstreamError
 from .web.lifetime import Rules, protect
 from .web.openapi import OPENAPI_RESPONSES, OPENAPI_STREAM, document_keys
-from .web.route_rules import route_rules
+from .web.rules import route_rules
 from .web.sse import EventStream
 from .web.state import provided
 

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse  # noqa: TID251
 
 from my_service.demo.server import Call
 from my_service.kit.events import Event
-from my_service.kit.web.route_rules import route_rules
+from my_service.kit.web.rules import route_rules
 from my_service.kit.web.sse import EventStream
 
 from ..fixture import app as app_module

@@ -12,7 +12,7 @@ from ..concurrency.streams import Producer
 from ..events import Event
 from ..problems import ProblemBody
 from ..web.openapi import OPENAPI_STREAM
-from ..web.route_rules import route_rules
+from ..web.rules import route_rules
 from ..web.sse import EventStream
 from .contract import Ending
 from .openai_request import CompletionRequest

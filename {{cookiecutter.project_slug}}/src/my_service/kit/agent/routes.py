@@ -15,7 +15,7 @@ from ..events import Event
 from ..telemetry import metrics
 from ..web.exchange import exchange_of
 from ..web.openapi import OPENAPI_STREAM
-from ..web.route_rules import route_rules
+from ..web.rules import route_rules
 from ..web.sse import EventStream
 from ..web.state import provided
 from .contract import Agent, Ending, Turn, Usage

@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from ..concurrency.deadlines import BudgetExceeded
 from ..problems import Problem, report
-from .route_rules import cancels_on_disconnect
+from .rules import cancels_on_disconnect
 
 
 class Departure:

@@ -16,10 +16,10 @@ from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..context import request_id
 from ..problems import Problem, ProblemBody, known_problem, report
 from .access import Access
-from .cut_replies import keep_cut_replies_cut
 from .exchange import Exchange
 from .handlers import add_handlers, has_catch_all
 from .sse import StreamFailed
+from .starlette_streams import keep_cut_replies_cut
 from .upload import too_large
 
 log = logging.getLogger(__name__)

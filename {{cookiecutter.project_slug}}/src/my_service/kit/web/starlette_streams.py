@@ -14,7 +14,7 @@ from starlette.middleware.base import BaseHTTPMiddleware  # noqa: TID251
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .exchange import exchange_of
-from .route_rules import app_mounted_at
+from .rules import app_mounted_at
 
 
 def keep_cut_replies_cut(app: Starlette) -> None:

@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.requests import HTTPConnection
 
-from . import NAME, __version__
+from . import NAME, __version__, kit
 from .agent.wiring import open_agent  # [agent]
-from .kit import OPENAPI_RESPONSES, document_keys, open_runtime, protect, rules_from_settings
 from .kit.agent import openai_api, page  # [agent]
 from .kit.agent import routes as chat  # [agent]
 from .kit.storage import conversation_routes, open_storage, run_routes  # [storage]
@@ -21,7 +21,7 @@ from .storage.migrations import VERSIONS  # [storage]
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
-    async with open_runtime(app, Settings) as runtime:
+    async with kit.open_runtime(app, Settings) as runtime:
         resources = await open_resources(runtime)
         runtime.provide(resources)
         # [agent only] runtime.provide(chat.Chats(await open_agent(runtime, resources)))
@@ -33,7 +33,7 @@ app = FastAPI(
     title=NAME,
     version=__version__,
     lifespan=lifespan,
-    responses=OPENAPI_RESPONSES,
+    responses=kit.OPENAPI_RESPONSES,
     redoc_url=None,
     telemetry={"metrics": False, "logs": False},  # The kit has its own. Traces stay on.
 )
@@ -46,16 +46,25 @@ app.include_router(conversation_routes.router)  # [storage]
 app.include_router(run_routes.router)  # [storage]
 app.include_router(operations.router)
 
-# With APP_API_KEYS set, every other path but the probes needs a key.
+
+async def identify(connection: HTTPConnection) -> str:
+    """Who may call. Return the caller, which routes get as `kit.Caller`, or raise a 401.
+
+    If you replace the keys with a check of your own, set APP_AUTH=custom.
+    """
+    return await kit.caller_by_key(connection)
+
+
+# Every other route goes through `identify`, except the probes and `route_rules(public=True)`.
 PUBLIC = {"/docs", "/openapi.json"}
 PUBLIC |= page.PATHS  # [agent]
 
-# Add middleware above `protect`, so that the key check and the limits come before it. Add
-# CORSMiddleware below it, so that a preflight needs no key and errors get its headers too.
-#
 # Every route gets a budget, stops or finishes when its client leaves, and is drained at shutdown.
-# [web only] protect(app, rules_from_settings(public=PUBLIC))
-# [agent:start]
-protect(app, rules_from_settings(public=PUBLIC, problem_formats=openai_api.PROBLEM_FORMATS))
-# [agent:end]
-document_keys(app)
+# Add middleware and mounts as in any FastAPI app, before or after this.
+rules = kit.rules_from_settings(
+    identify,
+    public=PUBLIC,
+    problem_formats=openai_api.PROBLEM_FORMATS,  # [agent]
+)
+kit.protect(app, rules, problems=True)
+kit.document_keys(app)

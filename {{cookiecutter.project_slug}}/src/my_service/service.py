@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends
+from fastapi.requests import HTTPConnection
 
 from .kit import (
     Runtime,
@@ -40,9 +41,9 @@ async def open_resources(runtime: Runtime[Settings]) -> Resources:
     )
 
 
-async def get_resources(request: Request) -> Resources:
+async def get_resources(connection: HTTPConnection) -> Resources:
     """A test can replace this through `app.dependency_overrides`."""
-    return provided(request, Resources)
+    return provided(connection, Resources)
 
 
 ResourcesDep = Annotated[Resources, Depends(get_resources)]

@@ -5,19 +5,19 @@ import importlib
 import fastapi
 import httpx
 import pytest
-from fastapi import FastAPI, Response
-from fastapi.responses import StreamingResponse  # noqa: TID251
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
 
-from my_service.kit import web
 from my_service.kit.problems import Problem
+from my_service.kit.web import lifetime
 from my_service.kit.web.lifetime import protect
 
 
 def test_a_fastapi_that_cuts_dependencies_cleanup_is_refused_by_version(monkeypatch):
     monkeypatch.setattr(fastapi, "__version__", "0.141.0")
     with pytest.raises(ImportError, match=r"0\.141\.0.*0\.170"):
-        importlib.reload(web)
+        importlib.reload(lifetime)
 
 
 @pytest.mark.anyio
@@ -43,7 +43,7 @@ async def test_middleware_that_gathers_a_cut_body_cannot_send_it_as_a_success():
     transport = httpx.ASGITransport(app)
     async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
         assert (await client.get("/inner/report?fails=false")).text == "first row"
-        assert (await client.get("/inner/report?fails=true")).status_code == 500
+        assert (await client.get("/inner/report?fails=true")).status_code == 502
 
 
 def test_a_message_before_the_reply_is_not_taken_for_its_end():
@@ -56,3 +56,47 @@ def test_a_message_before_the_reply_is_not_taken_for_its_end():
     protect(app)
     app.get("/")(lambda: Hinted())
     assert TestClient(app).get("/").status_code == 409
+
+
+def an_existing_app(crashes):
+    app = FastAPI()
+
+    @app.middleware("http")
+    async def report(request, call_next):
+        if request.url.path == "/refused-by-middleware":
+            raise HTTPException(403)
+        try:
+            return await call_next(request)
+        except Exception as error:
+            crashes.append(type(error))
+            raise
+
+    @app.post("/upload")
+    async def upload(request: Request):
+        return len(await request.body())
+
+    @app.get("/fail/{kind}")
+    async def fail(kind: int):
+        errors = [HTTPException(404, {"why": "gone"}), KeyError(), httpx.ConnectError("down")]
+        raise [*errors, ExceptionGroup("two", [KeyError(), ValueError()])][kind]
+
+    return app
+
+
+@pytest.mark.parametrize("has_crash_handler", [False, True])
+def test_an_existing_apps_replies_and_crash_reports_stay_as_they_were(has_crash_handler, caplog):
+    def observe(change):
+        app = an_existing_app(crashes := [])
+        if has_crash_handler:
+            app.add_exception_handler(Exception, lambda *_: Response("sorry", 503))
+        change(app)
+        client = TestClient(app, raise_server_exceptions=False)
+        paths = [f"/fail/{kind}" for kind in (0, 1, 2, 3, "x")]
+        paths += ["/missing", "/upload", "/upload/", "/refused-by-middleware", "/openapi.json"]
+        replies = [*map(client.get, paths), client.post("/upload", content=b"x" * 20_000_000)]
+        for reply in replies:
+            reply.headers.pop("x-request-id", None)
+        return [(each.status_code, each.headers, each.content) for each in replies], crashes
+
+    assert observe(protect) == observe(lambda app: None)
+    assert not caplog.records

@@ -8,17 +8,21 @@ from .concurrency.deadlines import BudgetExceeded, CallTimeout, budget, call_tim
 from .concurrency.fanout import fan_out, fan_out_settled
 from .concurrency.finishing import run_to_end
 from .concurrency.native import run_native
+from .concurrency.periodic import every
 from .concurrency.streams import Emit, open_stream
 from .concurrency.workers import open_workers
 from .context import request_id
 from .events import Event
 from .problems import Problem, report
-from .runtime.lifespan import Runtime, open_runtime, rules_from_settings
+from .runtime.lifespan import Runtime, open_runtime
+from .runtime.protection import caller_by_key, rules_from_settings
 from .runtime.settings import Key, KitSettings, NamedUrls, Timeout, Url
 from .upstream.client import Policy, Upstream, open_upstream
 from .upstream.errors import UpstreamError
+from .web.access import Caller
 from .web.lifetime import Rules, protect
 from .web.openapi import OPENAPI_RESPONSES, OPENAPI_STREAM, document_keys
+from .web.produced import BodyStream
 from .web.rules import route_rules
 from .web.sse import EventStream
 from .web.state import provided
@@ -28,8 +32,10 @@ __version__ = "0.2.0"
 __all__ = [
     "OPENAPI_RESPONSES",
     "OPENAPI_STREAM",
+    "BodyStream",
     "BudgetExceeded",
     "CallTimeout",
+    "Caller",
     "Emit",
     "Event",
     "EventStream",
@@ -47,7 +53,9 @@ __all__ = [
     "bounded_cleanup",
     "budget",
     "call_timeout",
+    "caller_by_key",
     "document_keys",
+    "every",
     "fan_out",
     "fan_out_settled",
     "open_runtime",

@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from .concurrency.deadlines import BudgetExceeded, CallTimeout
 from .concurrency.drain import Overloaded, ShuttingDown
 from .concurrency.unwrap import leaves
-from .upstream.errors import UpstreamError, upstream_fault
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +38,16 @@ class Problem(Exception):
     ) -> None:
         super().__init__(detail)
         self.status, self.code, self.detail, self.headers = status, code, detail, headers or {}
+        self.log_fields: Mapping[str, object] | None = None
+
+    def copy(self) -> "Problem":
+        """To raise. A shared one would gather every traceback that it had been in."""
+        return Problem(self.status, self.code, self.detail, self.headers)
+
+    def logged_with(self, fields: Mapping[str, object]) -> "Problem":
+        """Have `report` log it as a warning, with fields that the client does not see."""
+        self.log_fields = fields
+        return self
 
     def not_to_retry(self, because: str, *, status: int | None = None) -> "Problem":
         """The same problem, for a request that would do harm if it were sent again.
@@ -62,24 +71,45 @@ class Problem(Exception):
         )
 
 
+CRASH = Problem(500, "internal", "an unexpected error occurred")
+CLIENT_LEFT = Problem(499, "client_left", "the client has left")
+"""No client sees it. The status is nginx's for this, and is for the logs."""
+
+Translate = Callable[[BaseException], Problem | None]
+_translators: list[Translate] = []
+
+
 @singledispatch
-def known_problem(error: BaseException) -> Problem | None:
-    """The problem that this error stands for, or None for a bug. The web layer adds FastAPI's."""
+def own_problem(error: BaseException) -> Problem | None:
+    """The problem that one of the kit's errors stands for. Higher layers register theirs."""
     match error:
         case Problem():
             return error
         case BudgetExceeded():
             return Problem(504, "budget_exceeded", str(error))
         case CallTimeout():
-            return Problem(504, "call_timeout", str(error))
-        case UpstreamError():
-            return Problem(502, "upstream_error", str(error))
+            return Problem(504, "call_timeout", str(error)).logged_with({})
         case Overloaded():
             return Problem(503, "overloaded", str(error), {"retry-after": "1"})
         case ShuttingDown():
             return Problem(503, "shutting_down", str(error), {"retry-after": "1"})
-    fault = upstream_fault(error)
-    return None if fault is None else known_problem(fault)
+    return None
+
+
+def translates_foreign_errors(translate: Translate) -> Translate:
+    """Register a function that knows another library's errors, and returns None for the rest."""
+    _translators.append(translate)
+    return translate
+
+
+def known_problem(error: BaseException) -> Problem | None:
+    """The problem that this error stands for, or None for a bug."""
+    return own_problem(error) or next(filter(None, (each(error) for each in _translators)), None)
+
+
+def is_expected(error: BaseException, *, foreign: bool) -> bool:
+    """Whether no leaf of it is a bug. Without `foreign`, any other library's error is one."""
+    return all(map(known_problem if foreign else own_problem, leaves(error)))
 
 
 def worst_leaf(
@@ -104,16 +134,13 @@ def worst_leaf(
 def report(error: BaseException) -> Problem:
     """Log every cause in `error`, and return what the client may be told."""
     leaf = worst_leaf(error) if isinstance(error, BaseExceptionGroup) else error
-    return _log_cause(leaf) or Problem(500, "internal", "an unexpected error occurred")
+    return _log_cause(leaf) or CRASH
 
 
 def _log_cause(error: BaseException) -> Problem | None:
-    error = upstream_fault(error) or error
     problem = known_problem(error)
-    if isinstance(error, UpstreamError):
-        log.warning("%s", error, extra={"upstream": error.upstream, "reason": error.reason})
-    elif isinstance(error, CallTimeout):
-        log.warning("%s", error)
-    elif problem is None:
+    if problem is None:
         log.error("unexpected error", exc_info=error)
+    elif problem.log_fields is not None:
+        log.warning("%s", problem.detail, extra=problem.log_fields)
     return problem

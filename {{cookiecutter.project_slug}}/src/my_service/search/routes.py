@@ -40,8 +40,9 @@ async def search(resources: ResourcesDep, q: Text, partial: bool = False) -> Fou
         return await sources[name].get_json(params={"q": q})
 
     # Pattern 1, a budget around the calls. Each attempt has a timeout, but retries and queueing
-    # add up, and this bounds their sum. The request's own budget encloses it: the earlier wins.
-    with budget(SECONDS, "the search"):
+    # add up, and this bounds their sum. It can only shorten the request's own budget. To give a
+    # route more time, put `@route_rules(budget=...)` under its decorator.
+    with budget(min(SECONDS, kit.time_left()), "the search"):
         # Pattern 2, fan-out. `fan_out` cancels the other calls at the first failure, and raises
         # that error itself, not a group. `fan_out_settled` returns errors in place of results.
         answers = await (fan_out_settled if partial else fan_out)(ask, sources, limit=AT_ONCE)

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from fastapi import BackgroundTasks, Depends, FastAPI, Request
 from fastapi.middleware.gzip import GZipMiddleware
-from fastapi.responses import StreamingResponse  # noqa: TID251
+from fastapi.responses import StreamingResponse
 
 from my_service.demo.server import Call
 from my_service.kit.events import Event
@@ -95,15 +95,15 @@ def behind_middleware(order):
     app_module.protect = protect_with_middleware
 
 
-def middleware_inside():
+def middleware_added_first():
     behind_middleware(1)
 
 
-def middleware_outside():
+def middleware_added_last():
     behind_middleware(-1)
 
 
-everywhere = pytest.mark.parametrize("setup", [add_routes, middleware_inside, middleware_outside])
+everywhere = pytest.mark.parametrize("setup", [add_routes, middleware_added_last])
 
 
 @pytest.fixture
@@ -243,7 +243,7 @@ def test_background_tasks_have_a_budget_of_their_own(serve, upstream, charged, s
 
 def test_a_reply_that_middleware_sits_on_keeps_its_background_tasks(serve, upstream, charged):
     charged.set()
-    service = serve(middleware_inside)
+    service = serve(middleware_added_first)
     service.get("/receipt?linger=1.5", headers={"x-request-timeout-ms": "1000"})
     wait_for_calls(upstream, 1, "/docs/order")
 

@@ -1,70 +1,20 @@
 """Two replicas behind a real nginx are replaced under load, as an orchestrator would do it."""
 
-import os
-import shutil
 import signal
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
-import psutil
-import pytest
 
 from my_service.demo.server import Call
 
 from ..support.events import ending, read_events
-from ..support.service import accepts_connections, free_port
+from ..support.nginx import needs_nginx, nginx
 from ..support.upstream import quick_source
 from ..support.waiting import eventually
 
-NGINX = shutil.which("nginx", path=f"{os.environ.get('PATH')}{os.pathsep}/usr/sbin")
-CONFIG = """
-daemon off; pid nginx.pid; error_log stderr; events {}
-http {
-    access_log off;
-    client_body_temp_path .; proxy_temp_path .;
-    fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-    upstream replicas { SERVERS keepalive 8; }
-    server {
-        listen 127.0.0.1:PORT;
-        keepalive_timeout 0;  # A reload drops idle clients, which is not the service's doing.
-        location / {
-            proxy_pass http://replicas;
-            proxy_http_version 1.1;
-            proxy_set_header Connection "";
-            proxy_next_upstream off;  # No retry may hide a failure.
-        }
-    }
-}
-"""
 
-
-@contextmanager
-def nginx(folder, replicas):
-    port = free_port()
-
-    def write_config():
-        servers = "".join(f"server 127.0.0.1:{replica.port};" for replica in replicas)
-        (folder / "conf").write_text(CONFIG.replace("SERVERS", servers).replace("PORT", str(port)))
-
-    def reload():
-        old = set(psutil.Process(process.pid).children())
-        write_config()
-        process.send_signal(signal.SIGHUP)
-        eventually(lambda: not old & set(psutil.Process(process.pid).children()))
-
-    write_config()
-    with subprocess.Popen([NGINX, "-e", "stderr", "-p", folder, "-c", "conf"]) as process:
-        try:
-            eventually(lambda: accepts_connections(port))
-            yield f"http://127.0.0.1:{port}", reload
-        finally:
-            process.terminate()
-
-
-@pytest.mark.skipif(NGINX is None, reason="nginx is not installed")
+@needs_nginx
 def test_no_request_fails_and_streams_are_not_buffered(serve, upstream, tmp_path):
     def start():
         return serve(auth="none", drain_delay=2.5, drain_timeout=5)

@@ -152,11 +152,6 @@ def test_only_http_1_is_offered(serve):
         assert client.recv(4096).startswith(b"HTTP/1.1 200")
     with service.connect(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n") as client:
         assert client.recv(4096).startswith(b"HTTP/1.1 4")
-    key = {"sec_websocket_key": "AAAAAAAAAAAAAAAAAAAAAA==", "sec_websocket_version": 13}
-    with service.connect(
-        raw_request("/x", connection="upgrade", upgrade="websocket", **key)
-    ) as client:
-        assert client.recv(4096).startswith(b"HTTP/1.1 403")
 
 
 def test_half_a_requests_head_does_not_hold_a_connection(serve):

@@ -4,16 +4,20 @@
 inner one also eats the outer one. Here each has its own type and says which deadline it was.
 """
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import lru_cache
 from types import TracebackType
 from typing import Self
 
 import anyio
 
 from .arguments import check_duration
+
+log = logging.getLogger(__name__)
 
 
 class BudgetExceeded(Exception):
@@ -113,11 +117,26 @@ def budget(seconds: float, name: str) -> Deadline:
     After `seconds` the block is cancelled at its next `await`, and the `with` raises
     `BudgetExceeded`, whose message uses `name`. Code that never awaits, and a thread that never
     checks, are not stopped. Budgets and timeouts nest: the earliest deadline wins, and only its own
-    `with` raises. So an inner budget can shorten an outer one, but never extend it.
+    `with` raises. So an inner budget can shorten an outer one, but never extend it. One that is
+    longer than the whole of an outer one logs a warning, once.
 
     Never `yield` inside it, except in a context manager. Raises `ValueError` at once for NaN.
     """
+    for outer in _enclosing.get():
+        is_shorter = outer._error is BudgetExceeded and outer._seconds < seconds < math.inf
+        if is_shorter and outer._open and time_left() < seconds:  # A shield may keep it off.
+            _warn_once(name, seconds, outer._name, outer._seconds)
+            break
     return Deadline(seconds, name, BudgetExceeded)
+
+
+@lru_cache(maxsize=256)
+def _warn_once(name: str, seconds: float, outer_name: str, outer_seconds: float) -> None:
+    log.warning(
+        "the budget of %g s for %s has no effect, because %s has only %g s. For a request, raise"
+        " that with route_rules(budget=...)",
+        *(seconds, name, outer_name, outer_seconds),
+    )
 
 
 def call_timeout(seconds: float, name: str) -> Deadline:

@@ -5,7 +5,7 @@ request, the code just outside that scope is still alive to tell its client why.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
@@ -36,6 +36,7 @@ class Drain:
         self._admitted = 0
         self._scopes: set[anyio.CancelScope] = set()
         self._idle: anyio.Event | None = None
+        self._endless: set[Callable[[], object]] | None = set()
 
     @property
     def in_flight(self) -> int:
@@ -58,6 +59,27 @@ class Drain:
         finally:
             self._admitted -= 1
             _admitted_by.reset(token)
+
+    def hold(self) -> AbstractContextManager[None]:
+        """Like `admit`, for work of the service's own, which the limit does not count."""
+        return self._track(anyio.CancelScope())
+
+    @contextmanager
+    def on_wind_down(self, ask_to_end: Callable[[], object]) -> Iterator[None]:
+        """For work with no end of its own. Raises `ShuttingDown` if that time has come."""
+        if (endless := self._endless) is None:
+            raise ShuttingDown
+        endless.add(ask_to_end)
+        try:
+            yield
+        finally:
+            endless.remove(ask_to_end)
+
+    def wind_down(self) -> None:
+        """Ask such work to end. Call it before `wait_idle`."""
+        endless, self._endless = self._endless, None
+        for ask_to_end in endless or ():
+            ask_to_end()
 
     @contextmanager
     def _track(self, scope: anyio.CancelScope) -> Iterator[None]:

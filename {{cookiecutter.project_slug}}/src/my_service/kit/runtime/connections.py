@@ -1,12 +1,14 @@
-"""What hypercorn has no setting for: a send timeout, and HTTP/1.1 only.
+"""What hypercorn has no setting for: a send timeout, no HTTP/2, and word of a lost connection.
 
 This is the one module that uses hypercorn's internals, which is why its version is capped.
 """
 
 import asyncio
 import math
+import select
 import socket
 import struct
+import sys
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
@@ -17,8 +19,11 @@ from anyio.lowlevel import checkpoint
 from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import events
 from hypercorn.protocol.h11 import H11Protocol
+from starlette.types import ASGIApp, Scope
 
 from ..concurrency.deadlines import time_left
+from ..web.departure import CONNECTION_LOST
+from .websocket import WebSocket, scope_for
 
 # A client counts as reading if it takes this much within each send timeout.
 SLICE = 65536
@@ -27,13 +32,16 @@ SLICE = 65536
 class Connections:
     """Closes connections that have been idle, or stalled, for too long."""
 
-    def __init__(self, *, keep_alive: float, send_timeout: float) -> None:
+    def __init__(
+        self, app: ASGIApp, *, keep_alive: float, send_timeout: float, ping_every: float
+    ) -> None:
+        self.app, self.ping_every = app, ping_every
         self.keep_alive, self.send_timeout = keep_alive, send_timeout
         self._open: WeakSet[Connection] = WeakSet()
         self._pause = anyio.CancelScope()
 
     def create(self, *arguments: Any) -> "Connection":
-        connection = Connection(*arguments)
+        connection = Connection(self, *arguments)
         self._open.add(connection)
         return connection
 
@@ -50,15 +58,22 @@ class Connections:
                 stalled = now - connection.stalled_since > self.send_timeout
                 if stalled or now - connection.idle_since > self.keep_alive:
                     connection.abort()
+                elif connection.reader_is_held_up:
+                    connection.check_for_hang_up()
             with anyio.CancelScope() as self._pause:
                 await anyio.sleep(max(0.01, min(4, self.keep_alive, self.send_timeout) / 4))
 
 
 class Connection(H11Protocol):
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, owner: Connections, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._owner = owner
+        self.app = self._run_request  # type: ignore[assignment]
+        self._watch: dict[str, Any] = {}
+        self._websocket: WebSocket | None = None
+        self.reader_is_held_up = False
         self.idle_since, self.stalled_since = anyio.current_time(), math.inf
-        self._closed = self._sending_head = False
+        self._closed = self._hung_up = self._sending_head = False
         self._head = b""
         self._server: Any = self.send.__self__  # type: ignore[attr-defined]
         self.send = self._send
@@ -76,10 +91,44 @@ class Connection(H11Protocol):
     async def _check_protocol(self, event: h11.Request) -> None:
         """Never switch to HTTP/2: hypercorn buffers its responses without limit."""
 
+    async def _run_request(self, scope: Any, receive: Any, send: Any, *_: object) -> None:
+        async def ask_for_the_body() -> Any:
+            if self.connection.they_are_waiting_for_100_continue:
+                go_on = h11.InformationalResponse(status_code=100, headers=[])
+                await H11Protocol._send_h11_event(self, go_on)
+            return await receive()
+
+        is_waiting = self.connection.they_are_waiting_for_100_continue
+        await self._owner.app(
+            self._watched(scope), ask_for_the_body if is_waiting else receive, send
+        )
+
+    def _watched(self, scope: Scope) -> Scope:
+        self._watch = scope["extensions"][CONNECTION_LOST] = {"lost": self._hung_up}
+        return scope
+
+    async def _create_stream(self, request: h11.Request) -> None:
+        upgrade = next((value for name, value in request.headers if name == b"upgrade"), b"")
+        if upgrade.lower() != b"websocket" or request.method != b"GET":
+            await super()._create_stream(request)
+            return
+        scope = self._watched(scope_for(request, self.client, self.server))
+        self._websocket = WebSocket(scope, self._write_all, self.abort)
+        self.task_group.spawn(self._run_websocket, self._websocket)
+
+    async def _run_websocket(self, websocket: WebSocket) -> None:
+        await websocket.serve(self._owner.app, self._owner.ping_every, self._owner.send_timeout)
+        await self._send(Closed())
+
     async def handle(self, event: Event) -> None:
         if isinstance(event, Closed):
             await self._note_closed()
-        await super().handle(event)
+        self.reader_is_held_up = True  # It is seen only if this waits, for an app that is behind.
+        if self._websocket is None:
+            await super().handle(event)
+        elif isinstance(event, RawData):
+            await self._websocket.data_received(event.data)
+        self.reader_is_held_up = False
         if self.idle_since < math.inf and self.connection.trailing_data[0]:
             # A client that has sent only part of its headers counts as stalled. The request's
             # budget has not started, so nothing else would ever close it.
@@ -98,8 +147,7 @@ class Connection(H11Protocol):
     async def _reset_if_close_means_end(self) -> None:
         """An HTTP/1.0 client, such as nginx by default, takes a clean close for the body's end."""
         if getattr(self.connection, "their_http_version", None) == b"1.0":
-            transport = self._transport
-            raw = transport.get_extra_info("socket") if transport else self._server.stream.socket
+            transport, raw = self._transport, self._socket()
             with suppress(OSError):
                 raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             if transport is not None:
@@ -109,23 +157,41 @@ class Connection(H11Protocol):
                 raw.close()
 
     async def _send_h11_event(self, event: Any) -> None:
-        if not self._closed:
+        # hypercorn would ask for the body at once, before anything could refuse the request.
+        if not (self._closed or getattr(event, "status_code", None) == 100):
             await super()._send_h11_event(event)
 
     async def _send(self, event: Event) -> None:
         if isinstance(event, RawData):
             data, self._head = self._head + event.data, b""
-            # Hold the status and headers back, so that they share one write with the body.
             if self._sending_head:
-                self._head, self._sending_head = data, False
-            elif data and (rest := self._write_at_once(data)) is not None:
-                await self._write(rest)
+                self._hold(data)
+            else:
+                await self._write_all(data)
         elif isinstance(event, Updated):
             self.idle_since = anyio.current_time() if event.idle else math.inf
             self.stalled_since = math.inf
         else:
+            await self._send(RawData(b""))  # A head that is still held.
             await self._note_closed()
             await self._server.protocol_send(event)
+
+    def _hold(self, head: bytes) -> None:
+        """If the body follows before the app next waits, it shares one write with the head."""
+        self._head, self._sending_head = head, False
+        if self._transport is None:
+            self.task_group.spawn(self._send, RawData(b""))
+        else:  # This costs less than a task.
+            asyncio.get_running_loop().call_soon(self._flush_head)
+
+    def _flush_head(self) -> None:
+        head, self._head = self._head, b""
+        if head and self._transport and not self._transport.is_closing():
+            self._transport.write(head)
+
+    async def _write_all(self, data: bytes) -> None:
+        if data and not self._closed and (rest := self._write_at_once(data)) is not None:
+            await self._write(rest)
 
     def _write_at_once(self, data: bytes) -> bytes | None:
         """Write a small piece straight to the socket, which needs no lock, shield or timer.
@@ -154,10 +220,34 @@ class Connection(H11Protocol):
 
     async def _note_closed(self) -> None:
         self._closed = True
+        self._report_hang_up()
+        if self._websocket is not None:
+            self._websocket.connection_lost()
         # If the client had sent a second request, hypercorn's reader is paused until the first one
         # ends. Reset the parser and wake the reader, or it waits for ever.
         self.connection = h11.Connection(h11.SERVER)
         await self.can_read.set()
+
+    def _report_hang_up(self) -> None:
+        if not self._hung_up:
+            self._hung_up = self._watch["lost"] = True
+            if callback := self._watch.get("callback"):
+                callback()
+
+    def check_for_hang_up(self) -> None:
+        """A socket that is not being read has no other way to say that its client has gone."""
+        descriptor = self._socket().fileno()
+        if descriptor < 0:
+            self._report_hang_up()
+        elif sys.platform == "linux":
+            watch = select.poll()
+            watch.register(descriptor, select.POLLRDHUP)
+            if watch.poll(0):
+                self._report_hang_up()
+
+    def _socket(self) -> Any:
+        transport = self._transport
+        return transport.get_extra_info("socket") if transport else self._server.stream.socket
 
     def abort(self) -> None:
         """Close the socket under hypercorn, which then tells the request that its client left."""

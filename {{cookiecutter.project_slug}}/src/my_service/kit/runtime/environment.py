@@ -180,7 +180,7 @@ def _report_unknown(kind: type[KitSettings], given: Mapping[str, str]) -> None:
 def _check_together(settings: KitSettings) -> None:
     if settings.auth == "none" and settings.api_keys:
         raise SettingsError("APP_AUTH=none contradicts APP_API_KEYS: set only one")
-    if not (settings.api_keys or settings.auth == "none" or is_loopback(settings.host)):
+    if not (settings.api_keys or settings.auth or is_loopback(settings.host)):
         raise SettingsError(
             "APP_HOST is not a loopback address: set APP_API_KEYS, or APP_AUTH=none if a gateway "
             "checks callers"

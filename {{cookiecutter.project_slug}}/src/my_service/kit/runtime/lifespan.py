@@ -2,29 +2,26 @@
 
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Generic, TypeVar, Unpack
 
 import anyio
 from fastapi import FastAPI
 from pydantic import SecretStr
-from starlette.types import Scope
 
 from ..concurrency.background import in_background
 from ..concurrency.drain import Drain
+from ..concurrency.periodic import every
 from ..concurrency.signals import Stop
-from ..problems import ProblemBody
 from ..telemetry import logs, metrics, routes
 from ..telemetry.observers import CallObserver, request_ended
 from ..upstream.client import Options, Policy, Upstream, open_upstream
-from ..web.access import Access
-from ..web.exchange import Exchange
-from ..web.lifetime import Rules
-from ..web.state import STATE_KEY, provided
+from ..web.rules import Visit
+from ..web.state import STATE_KEY
 from .environment import load_settings, read_environment
 from .process import observing
 from .settings import KitSettings
@@ -99,6 +96,16 @@ class Runtime(Generic[Settings]):
         """
         await self.enter(in_background(partial(self.stop.supervise, name, task)))
 
+    async def every(
+        self, seconds: float, fn: Callable[[], Awaitable[object]], *, timeout: float | None = None
+    ) -> None:
+        """Start the kit's `every` in the background. Shutdown drains a round as it does a request.
+
+        Each replica runs its own rounds.
+        """
+        rounds = partial(every, seconds, fn, timeout=timeout, drain=self.drain)
+        await self.start("a periodic job", rounds)
+
     def provide(self, thing: T) -> T:
         """Let routes get this object with `provided(request, ItsClass)`. Returns it."""
         self.state[STATE_KEY][type(thing)] = thing
@@ -123,15 +130,15 @@ class Runtime(Generic[Settings]):
             with anyio.move_on_after(self.settings.drain_timeout):
                 await self.wait_idle()
 
-    def _request_ended(self, exchange: Exchange) -> None:
-        fields = request_ended(exchange)
+    def request_ended(self, visit: Visit) -> None:
+        fields = request_ended(visit)
         for listener in self._listeners:
-            listener({**fields, "request_id": exchange.request_id})
+            listener({**fields, "request_id": visit.request_id})
 
 
 served: ContextVar[Runtime[Any] | None] = ContextVar("served", default=None)
 """Set by `serve`, which must read the settings before there is an event loop."""
-_open_runtimes: dict[FastAPI, Runtime[Any]] = {}
+open_runtimes: dict[FastAPI, Runtime[Any]] = {}
 
 
 @asynccontextmanager
@@ -149,8 +156,8 @@ async def open_runtime(app: FastAPI, kind: type[Settings]) -> AsyncIterator[Runt
         runtime.provide(runtime)
         runtime.provide(routes.Health(runtime.drain, runtime.stop))
         metrics.in_flight.set_function(lambda: runtime.drain.in_flight)
-        _open_runtimes[app] = runtime
-        outer.callback(_open_runtimes.pop, app, None)
+        open_runtimes[app] = runtime
+        outer.callback(open_runtimes.pop, app, None)
         async with _closing_in_time(runtime):
             yield runtime
             await runtime._finish_draining()
@@ -182,39 +189,3 @@ async def _closing_in_time(runtime: Runtime[KitSettings]) -> AsyncIterator[None]
     # or a resource's, which could not see past the shield that the cancellation came from outside.
     if failure is not None:
         raise failure
-
-
-def rules_from_settings(
-    *,
-    public: Collection[str] = (),
-    problem_formats: Mapping[str, Callable[[ProblemBody], object]] | None = None,
-) -> Callable[[Scope], Rules]:
-    """The rules to pass to `protect`, in an app whose lifespan uses `open_runtime`.
-
-    With APP_API_KEYS set, every path needs a key, except the probes and those in `public`.
-    """
-
-    @lru_cache(maxsize=1)
-    def rules_for(runtime: Runtime[KitSettings]) -> Rules:
-        settings = runtime.settings
-        keys = [key.get_secret_value() for key in settings.api_keys]
-        return Rules(
-            budget=settings.request_budget,
-            heartbeat=settings.heartbeat,
-            max_body_bytes=settings.max_body_bytes,
-            drain=runtime.drain,
-            access=Access(
-                keys=keys, any_host=settings.auth == "none", public={*public, *routes.PATHS}
-            ),
-            probes=routes.PATHS,
-            problem_formats=problem_formats or {},
-            on_end=runtime._request_ended,
-        )
-
-    def rules_for_request(scope: Scope) -> Rules:
-        # A server passes the lifespan's state to each request. httpx's ASGITransport does not.
-        if "state" not in scope and (runtime := _open_runtimes.get(scope["app"])):
-            scope["state"] = runtime.state.copy()
-        return rules_for(provided(scope, Runtime))
-
-    return rules_for_request

@@ -20,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ..concurrency.unwrap import unwrap_single
 from ..web.lifetime import CRASH_IS_LOGGED
 from .connections import SLICE, Connections
+from .settings import KitSettings
 
 # Longer than AWS's load balancer (60 s) and Google's (600 s). The side that reuses a
 # connection must be the one that closes it, or some requests become 502s.
@@ -60,9 +61,14 @@ class _Config(Config):
 
 class Server:
     def __init__(
-        self, app: ASGIApp, state: dict[str, Any], listener: socket.socket, send_timeout: float
+        self, app: ASGIApp, state: dict[str, Any], listener: socket.socket, settings: KitSettings
     ) -> None:
-        self.connections = Connections(keep_alive=KEEP_ALIVE, send_timeout=send_timeout)
+        self.connections = Connections(
+            self._call_app,
+            keep_alive=KEEP_ALIVE,
+            send_timeout=settings.send_timeout,
+            ping_every=settings.heartbeat,
+        )
         self._app, self._state, self._config = app, state, _Config(listener)
         self._closing, self._closed = anyio.Event(), anyio.Event()
 
@@ -81,33 +87,32 @@ class Server:
         else:
             from hypercorn.trio import serve
         hypercorn.protocol.H11Protocol = self.connections.create  # type: ignore[attr-defined, assignment]
-        await serve(self._http_only, self._config, shutdown_trigger=self._closing.wait)
+        await serve(_no_lifespan, self._config, shutdown_trigger=self._closing.wait)
         self._closed.set()
 
-    async def _http_only(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # WebSockets are refused, because no budget, send timeout or drain would apply to them.
-        if scope["type"] == "websocket":
-            await send({"type": "websocket.close"})
-        elif scope["type"] == "http":
-            scope["state"] = self._state.copy()
-            try:
-                await self._app(scope, receive, send)
-            except Exception:
-                if not scope.get(CRASH_IS_LOGGED):
-                    raise
-        else:  # hypercorn's own lifespan. The app's is already running.
-            await receive()
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
-            await send({"type": "lifespan.shutdown.complete"})
+    async def _call_app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["state"] = self._state.copy()
+        try:
+            await self._app(scope, receive, send)
+        except Exception:
+            if not scope.get(CRASH_IS_LOGGED):
+                _Config.errorlog.exception("unexpected error")
+
+
+async def _no_lifespan(scope: Scope, receive: Receive, send: Send) -> None:
+    """All that hypercorn calls itself. The app's lifespan is running already."""
+    await receive()
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await send({"type": "lifespan.shutdown.complete"})
 
 
 @asynccontextmanager
 async def open_server(
-    app: ASGIApp, state: dict[str, Any], listener: socket.socket, *, send_timeout: float
+    app: ASGIApp, state: dict[str, Any], listener: socket.socket, settings: KitSettings
 ) -> AsyncIterator[Server]:
     """Serve during the block. Leaving it waits for the last connection. One for each process."""
-    server = Server(app, state, listener, send_timeout)
+    server = Server(app, state, listener, settings)
     with unwrap_single():
         async with anyio.create_task_group() as group:
             group.start_soon(server.connections.close_overdue)

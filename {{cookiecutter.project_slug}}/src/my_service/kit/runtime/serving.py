@@ -43,7 +43,7 @@ async def serve(
             group.cancel_scope.cancel()
 
     async def serve_until_signalled(state: dict[str, Any]) -> None:
-        async with open_server(app, state, listener, send_timeout=settings.send_timeout) as server:
+        async with open_server(app, state, listener, settings) as server:
             log.info("serving", url=url_of(listener), backend=settings.backend)
             announce(url_of(listener))
             await signalled.wait()
@@ -109,6 +109,7 @@ async def _drain(runtime: Runtime[KitSettings], server: Server) -> None:
     await stop.allow(settings.drain_delay)
 
     server.close_listener()
+    drain.wind_down()  # WebSockets are closed, each once it has handled its current message.
     log.info("shutdown: draining", in_flight=drain.in_flight)
     await stop.allow(settings.drain_timeout, work_in_flight)
 

@@ -1,5 +1,6 @@
 """The kit's durations and limits, with their reasons. They come from `APP_<NAME>` or `.env`."""
 
+import ipaddress
 import json
 import re
 from typing import Annotated, Any, Literal
@@ -57,6 +58,37 @@ def _split(text: object) -> object:
     return keys
 
 
+def _list(text: object) -> object:
+    return text.replace(",", " ").split() if isinstance(text, str) else text
+
+
+def _check_origin(value: str) -> str:
+    """As a browser writes it: in lower case, with no default port and no slash."""
+    if value == "*":
+        return value
+    if not re.fullmatch(r"[a-zA-Z][\w+.-]*://[^/?#@*\\]+/?", value):
+        raise ValueError("an origin is a scheme and a host, such as https://shop.example, or *")
+    try:
+        url = httpx.URL(value.lower())
+    except httpx.InvalidURL:
+        raise ValueError("an origin has a host or a port that is not valid") from None
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
+def _networks(text: object) -> object:
+    if not isinstance(entries := _list(text), list):
+        return entries
+    if "*" in entries:
+        entries = ["0.0.0.0/0", "::/0"]
+    return [ipaddress.ip_network(each, strict=False) for each in entries]
+
+
+def _check_prefix(value: str) -> str:
+    if not re.fullmatch(r"[\w.~/-]*", value):
+        raise ValueError("must be a path, such as /api")
+    return f"/{value.strip('/')}".rstrip("/")
+
+
 Url = Annotated[str, AfterValidator(_check_url)]
 Key = Annotated[SecretStr, AfterValidator(_check_key)]
 NamedUrls = Annotated[dict[str, Url], NoDecode, BeforeValidator(parse_json)]
@@ -64,6 +96,12 @@ NamedUrls = Annotated[dict[str, Url], NoDecode, BeforeValidator(parse_json)]
 Timeout = Annotated[float, Field(gt=0, le=1e6)]
 Wait = Annotated[float, Field(ge=0, le=1e6)]
 AnyCase = BeforeValidator(lambda text: str(text).lower())
+Origins = Annotated[
+    list[Annotated[str, AfterValidator(_check_origin)]], NoDecode, BeforeValidator(_list)
+]
+Networks = Annotated[
+    list[ipaddress.IPv4Network | ipaddress.IPv6Network], NoDecode, BeforeValidator(_networks)
+]
 Limit = Annotated[int, Field(ge=1)]
 
 
@@ -83,9 +121,16 @@ class KitSettings(BaseSettings):
     backend: Literal["asyncio", "trio"] = "asyncio"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
 
-    # Without keys only loopback is served, unless `auth` is "none": a gateway does the checking.
+    # Without keys only loopback is served, unless `auth` says who else does the checking: a gateway
+    # ("none"), or your own `identify` in app.py ("custom").
     api_keys: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(default_factory=list)
-    auth: Literal["none"] | None = None
+    auth: Literal["none", "custom"] | None = None
+    # The sites whose pages may call us from a browser.
+    cors_origins: Origins = Field(default_factory=list)
+    # Any client can send X-Forwarded-For, so it counts only from these addresses.
+    trusted_proxies: Networks = Field(default_factory=list)
+    # The prefix under which a proxy offers the service.
+    root_path: Annotated[str, AfterValidator(_check_prefix)] = ""
 
     # One whole request, from its first body byte, retries included.
     request_budget: Timeout = 120
@@ -94,6 +139,7 @@ class KitSettings(BaseSettings):
     # For each call that is safe to repeat, the first attempt included.
     max_attempts: Limit = 3
     # A comment on a quiet stream, because proxies drop those after 30 to 60 s.
+    # A WebSocket is pinged this often.
     heartbeat: Timeout = 10
     # A client that accepts no bytes holds a slot and an upstream call for this long.
     send_timeout: Timeout = 15
@@ -102,7 +148,7 @@ class KitSettings(BaseSettings):
     max_requests: Limit = 1000
     # For each upstream, so that a slow one cannot take the connections of another.
     max_connections: Limit = 1000
-    # A request body, a buffered upstream reply, or one upstream event.
+    # A request body, a WebSocket message, a buffered upstream reply, or one upstream event.
     max_body_bytes: Limit = 8 * 1024 * 1024
 
     # Keep serving after the signal while readiness fails, until load balancers have noticed.

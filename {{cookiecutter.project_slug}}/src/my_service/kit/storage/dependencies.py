@@ -2,20 +2,17 @@
 
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends
+from fastapi.requests import HTTPConnection
 
-from ..web.exchange import exchange_of
+from ..web.access import get_caller
 from ..web.state import provided
 from .wiring import Storage
 
 
-async def get_storage(request: Request) -> Storage:
-    return provided(request, Storage)
-
-
-async def get_owner(request: Request) -> str:
-    return exchange_of(request.scope).caller
+async def get_storage(connection: HTTPConnection) -> Storage:
+    return provided(connection, Storage)
 
 
 Store = Annotated[Storage, Depends(get_storage)]
-Owner = Annotated[str, Depends(get_owner)]
+Owner = Annotated[str, Depends(get_caller)]

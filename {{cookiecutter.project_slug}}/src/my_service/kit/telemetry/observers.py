@@ -11,7 +11,7 @@ from opentelemetry import propagate, trace
 
 from ..concurrency.deadlines import CallTimeout
 from ..upstream.policy import End, Observer
-from ..web.exchange import Exchange
+from ..web.rules import Visit
 from . import metrics, traces
 
 log = structlog.get_logger()
@@ -21,26 +21,25 @@ _calls, _requests = cache(metrics.calls.labels), cache(metrics.requests.labels)
 _latency = cache(metrics.latency.labels)
 
 
-def request_ended(exchange: Exchange) -> dict[str, Any]:
+def request_ended(visit: Visit) -> dict[str, Any]:
     """Write the request's one log line and its metrics, and return the line's fields."""
     # The route's pattern and not the path, which is unbounded and may hold private text.
-    route = getattr(exchange.scope.get("route"), "path", "none")
-    seconds = anyio.current_time() - exchange.began
-    _requests(route, exchange.outcome).inc()
+    route = getattr(visit.scope.get("route"), "path", "none")
+    seconds, problem = anyio.current_time() - visit.began, visit.problem
+    outcome = problem.code if problem else "done"
+    _requests(route, outcome).inc()
     _latency(route).observe(seconds)
     fields = {
-        "method": exchange.scope["method"],
+        "method": visit.scope.get("method", "WEBSOCKET"),
         "route": route,
-        "status": exchange.status,
-        "outcome": exchange.outcome,
+        "status": visit.status,
+        "outcome": outcome,
         "seconds": round(seconds, 4),
     }
-    if exchange.departure.happened:
+    if visit.client_left:
         fields["client_left"] = True
-    if exchange.problem is not None and (
-        exchange.problem.status >= 500 or exchange.problem.status == 424
-    ):
-        fields["detail"] = exchange.problem.detail
+    if problem is not None and (problem.status >= 500 or problem.status == 424):
+        fields["detail"] = problem.detail
     log.info("request", **fields)
     return fields
 

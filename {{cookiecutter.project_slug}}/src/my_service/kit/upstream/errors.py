@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, unquote_plus
 import httpx
 
 from ..concurrency.deadlines import CallTimeout
+from ..problems import Problem, own_problem, translates_foreign_errors
 
 E = TypeVar("E", bound=Exception)
 
@@ -85,6 +86,18 @@ def upstream_fault(error: BaseException) -> UpstreamError | CallTimeout | None:
         return upstream_fault(error.__cause__)
     reason = scrub_echo(f"{type(error).__name__}: {error}", request)
     return UpstreamError(name, "did not answer", reason=reason)
+
+
+@own_problem.register
+def _as_problem(error: UpstreamError) -> Problem:
+    fields = {"upstream": error.upstream, "reason": error.reason}
+    return Problem(502, "upstream_error", str(error)).logged_with(fields)
+
+
+@translates_foreign_errors
+def _httpxs_errors(error: BaseException) -> Problem | None:
+    fault = upstream_fault(error)
+    return None if fault is None else own_problem(fault)
 
 
 def scrub_echo(reason: str, request: httpx.Request) -> str:

@@ -3,12 +3,87 @@
 import hashlib
 import hmac
 import ipaddress
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Annotated
 
+from fastapi import Depends
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
 from starlette.types import Scope
 
 from ..problems import Problem
+from .exchange import VISIT
+from .proxies import DIRECT_HOST
+from .rules import route_path
+
+Identify = Callable[[HTTPConnection], Awaitable[str]]
+
+
+async def get_caller(connection: HTTPConnection) -> str:
+    """What `identify` returned. It is empty on a public route, and when nobody is checked."""
+    return str(connection.scope[VISIT].caller)
+
+
+Caller = Annotated[str, Depends(get_caller)]
+
+
+@dataclass(frozen=True)
+class Access:
+    """Every path goes through `identify` unless it is public, so a new route is born closed."""
+
+    identify: Identify
+    any_host: bool = False
+    public: Collection[str] = ()
+    origins: Collection[str] = ()
+
+    async def check(self, scope: Scope, *, public: bool) -> str:
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        if not self.any_host and not _is_local(scope, headers):
+            detail = "without APP_API_KEYS, only loopback addresses and names are served"
+            raise Problem(403, "forbidden", detail)
+        public = public or route_path(scope) in self.public
+        # Browsers apply no CORS to a WebSocket, so any page could read what it says.
+        if scope["type"] == "websocket":
+            self._check_site(scope, headers)
+        if public:
+            return ""
+        caller = await self.identify(HTTPConnection(scope))
+        if not isinstance(caller, str):  # A forgotten `raise` must not let everybody in.
+            raise TypeError(f"identify must return a string or raise, not {type(caller).__name__}")
+        if scope["type"] == "http" and not _is_deliberate(scope, headers):
+            self._check_site(scope, headers)
+        return caller
+
+    def _check_site(self, scope: Scope, headers: Mapping[bytes, bytes]) -> None:
+        """Another site's page can make a browser send requests, with its cookies and network."""
+        origin = headers.get(b"origin", b"").decode("latin-1")
+        if not _is_cross_site(headers) or origin in self.origins or "*" in self.origins:
+            return
+        if origin and (cors := scope[VISIT].cors) is not None:
+            kind, arguments, options = cors
+            own: CORSMiddleware = kind(None, *arguments, **options)
+            if own.is_allowed_origin(origin):
+                return
+        detail = "requests from another site's page are refused, unless it is in APP_CORS_ORIGINS"
+        raise Problem(403, "forbidden", detail)
+
+
+class Keys:
+    def __init__(self, keys: Iterable[str]) -> None:
+        # Compare digests and not keys, so that the time taken does not reveal a key's length.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def caller(self, authorization: str) -> str:
+        """Return a stable id for the bearer key in this header, or raise a 401."""
+        scheme, _, key = authorization.partition(" ")
+        digest = hashlib.sha256(key.strip().encode()).digest()
+        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
+        if not matches or scheme.lower() != "bearer":
+            challenge = {"www-authenticate": "Bearer"}
+            raise Problem(401, "unauthorized", "a valid bearer key is required", challenge)
+        return digest.hex()
 
 
 @lru_cache(maxsize=64)
@@ -24,47 +99,6 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def route_path(scope: Scope) -> str:
-    """The path as the app's routes see it, without a prefix such as `uvicorn --root-path`."""
-    path: str = scope["path"]
-    prefix = scope.get("root_path", "")
-    return path[len(prefix) :] if prefix and path.startswith(f"{prefix}/") else path
-
-
-class Access:
-    """With keys, every path needs one unless it is `public`, so a new route is born closed."""
-
-    def __init__(
-        self, *, keys: Iterable[str] = (), any_host: bool = False, public: Collection[str] = ()
-    ) -> None:
-        # Compare digests and not keys, so that the time taken does not reveal a key's length.
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-        self._any_host = any_host or bool(self._digests)
-        self._public = frozenset(public)
-
-    def check(self, scope: Scope, headers: Mapping[bytes, bytes]) -> str:
-        """Return a stable id for the caller's key (empty without one), or raise `Problem`."""
-        if not self._any_host and not _is_local(scope, headers):
-            detail = "without APP_API_KEYS, only loopback addresses and names are served"
-            raise Problem(403, "forbidden", detail)
-        if route_path(scope) in self._public:
-            return ""
-        if self._digests:
-            return self._identify(headers.get(b"authorization", b""))
-        if _is_cross_site(headers):
-            raise Problem(403, "forbidden", "requests from another site's page are refused")
-        return ""
-
-    def _identify(self, authorization: bytes) -> str:
-        scheme, _, key = authorization.partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        if not matches or scheme.lower() != b"bearer":
-            challenge = {"www-authenticate": "Bearer"}
-            raise Problem(401, "unauthorized", "a valid bearer key is required", challenge)
-        return digest.hex()
-
-
 def _is_local(scope: Scope, headers: Mapping[bytes, bytes]) -> bool:
     host = headers.get(b"host", b"").decode("latin-1")
     address, port = scope.get("server") or ("", None)
@@ -73,7 +107,7 @@ def _is_local(scope: Scope, headers: Mapping[bytes, bytes]) -> bool:
     if port is not None and not is_loopback(address):  # As with `uvicorn --host 0.0.0.0`.
         return False
     # A web page can point its own DNS name at 127.0.0.1, but it cannot fake the Host header.
-    return is_loopback(host)
+    return is_loopback(host) and is_loopback(scope.get(DIRECT_HOST, host))
 
 
 def _is_an_ip_address(text: str) -> bool:
@@ -82,6 +116,15 @@ def _is_an_ip_address(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _is_deliberate(scope: Scope, headers: Mapping[bytes, bytes]) -> bool:
+    """A browser never adds a bearer token by itself, and a link or a redirect only reads."""
+    if headers.get(b"authorization", b"")[:7].lower() == b"bearer ":
+        return True
+    opens_a_page = headers.get(b"sec-fetch-dest", b"document") == b"document"
+    navigates = headers.get(b"sec-fetch-mode") == b"navigate"
+    return navigates and opens_a_page and scope["method"] in ("GET", "HEAD")
 
 
 def _is_cross_site(headers: Mapping[bytes, bytes]) -> bool:

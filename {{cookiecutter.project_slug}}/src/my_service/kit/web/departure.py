@@ -4,14 +4,32 @@ Stopping a read is free. Stopping a write half-way loses an order, so a write ru
 """
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import anyio
 from starlette.types import Scope
 
 from ..concurrency.deadlines import BudgetExceeded
-from ..problems import Problem, report
-from .rules import cancels_on_disconnect
+from ..problems import CLIENT_LEFT, Problem, report
+from .rules import rules_of_route
+
+CONNECTION_LOST = "connection.lost"
+"""An ASGI extension of our own server: `{"lost": bool, "callback": what it calls at that time}`."""
+_READS = ("GET", "HEAD", "OPTIONS")
+
+
+def reports_lost_connections(scope: Scope) -> bool:
+    return CONNECTION_LOST in (scope.get("extensions") or ())
+
+
+def when_connection_is_lost(scope: Scope, callback: Callable[[], None]) -> Callable[[], None]:
+    """It has no effect on other servers. Returns the function that undoes it."""
+    watch = (scope.get("extensions") or {}).get(CONNECTION_LOST, {})
+    watch["callback"] = callback
+    if watch.get("lost"):
+        callback()
+    return lambda: watch.update(callback=None)
 
 
 class Departure:
@@ -29,7 +47,8 @@ class Departure:
     @cached_property
     def safe_to_cancel(self) -> bool:
         """Looked up only when it matters, because that costs as much as routing the request."""
-        return cancels_on_disconnect(self._unrouted)
+        chosen = rules_of_route(self._unrouted).cancel_on_disconnect
+        return self._unrouted["method"] in _READS if chosen is None else chosen
 
     def expect_after(self, seconds: float) -> None:
         self._patience, self.deadline = seconds, anyio.current_time() + seconds
@@ -65,7 +84,7 @@ class Departure:
             self.handler.cancel()
 
     def as_problem(self) -> Problem:
-        """Why the work stopped. No client sees the 499: it is nginx's status for this, for logs."""
+        """Why the work stopped."""
         if self._disconnected:
-            return Problem(499, "client_left", "the client has left")
+            return CLIENT_LEFT.copy()
         return report(BudgetExceeded("the request", self._patience))

@@ -1,34 +1,36 @@
 """One request and its reply, as the layer between the server and the app sees them.
 
-Other layers read an `Exchange` and call its methods. Only this file assigns to it. Whoever catches
-an error passes it to `Exchange.fail`, and `_tell` is the one place that writes an error reply.
+Other layers read an `Exchange` and call its methods. Whoever catches an error
+passes it to `Exchange.fail`, and `_tell` is the one place that writes an error reply.
 """
 
-import os
-import re
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
 
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from pydantic_core import to_json
+from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.deadlines import Deadline, budget
-from ..concurrency.drain import Drain
-from ..problems import Problem, ProblemBody
-from .access import Access, route_path
-from .departure import Departure
-from .problems import MEDIA_TYPE
+from ..context import request_id
+from ..problems import CRASH, Problem, ProblemBody
+from .departure import Departure, reports_lost_connections, when_connection_is_lost
+from .rules import Rules, route_path
 from .upload import Upload, too_large
 
+VISIT = "visit"
+"""The key in the scope of a request's `Exchange`, or of a WebSocket's `Session`."""
+MEDIA_TYPE = "application/problem+json"
 # An error reply is sent outside the budget. On a server with no send timeout of its own, a client
 # that has stopped reading could otherwise hold the request for ever.
-_LAST_WORD_TIMEOUT = 30
+LAST_WORD_TIMEOUT = 30
+# Sending to a fast client never waits, so nothing else could run, and no deadline could fire.
+MESSAGES_PER_CHECKPOINT = 32
 # These cut a handler at an unknown point. A write may be half done, so it must not be retried.
 _INTERRUPTIONS = ("budget_exceeded", "shutting_down")
-_REQUEST_ID = re.compile(rb"[\w.:=-]{1,128}")
 # Closing on an unread upload resets the connection, and the client may lose the reply.
 _UPLOAD_GRACE = 1.0
 # At a caller's deadline, cancelled work gets this long to clean up and send the error itself. If a
@@ -45,23 +47,20 @@ class Exchange:
         scope: Scope,
         receive: Receive,
         send: Send,
-        *,
-        drain: Drain,
-        heartbeat: float,
-        max_body_bytes: int,
-        problem_formats: Mapping[str, Callable[[ProblemBody], object]],
+        headers: dict[bytes, bytes],
+        rules: Rules,
+        cors: Middleware | None,
     ) -> None:
-        self.departure = Departure(scope)
-        self.upload = Upload(receive, max_body_bytes)
-        scope["exchange"], scope["asgi"] = self, _ASGI
-        self.scope, self.heartbeat = scope, heartbeat
-        self.path = route_path(scope)
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.headers.get(b"x-request-id", b"")
-        self.request_id = given.decode() if _REQUEST_ID.fullmatch(given) else os.urandom(8).hex()
-        self.has_body = b"transfer-encoding" in self.headers or b"content-length" in self.headers
-        self.began = anyio.current_time()
-        self.caller = ""
+        self.departure, self.upload = Departure(scope), Upload(receive)
+        scope["asgi"] = _ASGI
+        self.scope, self.headers, self.path, self.cors = scope, headers, route_path(scope), cors
+        self.request_id, self.began, self.caller = request_id.get(), anyio.current_time(), ""
+        self.heartbeat = rules.heartbeat
+        self.has_body = (
+            b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
+        )
+        self.needs_listener = self.has_body or not reports_lost_connections(scope)
+        self.upload.complete = not self.needs_listener
         self.status: int | None = None
         self.problem: Problem | None = None
         self.finished = False
@@ -69,25 +68,33 @@ class Exchange:
         self._budget: Deadline | None = None
         self._encode_error: Callable[[ProblemBody], bytes] | None = None
         self._explain: Callable[[Problem], Problem] | None = None
-        self._format_problem = problem_formats.get(self.path)
-        self._send, self._drain = send, drain
-        self._body_was_read = self._sending = self._answered_at_deadline = False
+        self._format_problem = rules.problem_formats.get(self.path)
+        self._send, self._drain = send, rules.drain
+        self._app_has_begun = self._body_was_read = self._body_was_cut = False
+        self._sending = self._answered_at_deadline = self._is_over = False
+        self._sent = 0
         self._waiting_for_disconnect = 0  # How many of the app's tasks are, inside `receive`.
-        self._over = anyio.Event()
+        self._over: anyio.Event | None = None
+        self._stop_watching = when_connection_is_lost(scope, self._connection_lost)
 
     @property
-    def outcome(self) -> str:
-        """How the work ended: `done`, `client_left` if that stopped it, or a problem's code."""
-        return self.problem.code if self.problem else "done"
+    def client_left(self) -> bool:
+        return self.departure.happened
+
+    @property
+    def has_events(self) -> bool:
+        return self._encode_error is not None
 
     def close(self) -> None:
         """Break the reference cycles, or the request's body waits for the garbage collector."""
-        del self.scope["exchange"]
+        self._stop_watching()
         self._encode_error = self._explain = None
 
-    def identify(self, access: Access) -> None:
-        """Set `caller`, or raise the `Problem` that refuses the request."""
-        self.caller = access.check(self.scope, self.headers)
+    def begin(self, max_body_bytes: float) -> None:
+        """The request has been let in, and the app is about to get it."""
+        self._app_has_begun, self.upload.max_bytes = True, max_body_bytes
+        if b"expect" not in self.headers:  # Such a client sends no body until the app asks for it.
+            self.upload.open()
 
     async def run(self, app: ASGIApp, seconds: float) -> None:
         """Run the app as one unit of work with this budget. Raises whatever stopped it."""
@@ -96,7 +103,8 @@ class Exchange:
             await app(self.scope, self.receive, self.send)
         if departure.handler.cancelled_caught and self.upload.too_large:
             raise too_large(self.upload.max_bytes)
-        if departure.handler.cancelled_caught or (departure.happened and not self.finished):
+        was_cut = departure.happened and (self._body_was_cut or not self.finished)
+        if departure.handler.cancelled_caught or was_cut:
             raise departure.as_problem()
 
     def begin_events(self, encode_error: Callable[[ProblemBody], bytes]) -> None:
@@ -109,6 +117,12 @@ class Exchange:
 
     async def listen(self) -> None:
         await self.upload.listen(lambda: self._depart(disconnected=True))
+
+    def _connection_lost(self) -> None:
+        if self.needs_listener:  # The end of the body may still be waiting in the server.
+            self.upload.hurry()
+        else:
+            self._depart(disconnected=True)
 
     async def keep_callers_deadline(self) -> None:
         """Answer on time, from outside the app, which may go on with a write."""
@@ -125,18 +139,27 @@ class Exchange:
             return  # The reply is on its way, and has no room for an error.
         self._answered_at_deadline = True
         problem = self._for_client(self.departure.as_problem())
-        with bounded_cleanup(_LAST_WORD_TIMEOUT, "a reply"):
-            await self._tell(problem, self._transmit, has_begun)
+        with anyio.move_on_after(LAST_WORD_TIMEOUT, shield=True):
+            await self._tell(problem, self._transmit, has_begun, needs_cors=True)
 
     def _depart(self, *, disconnected: bool) -> None:
-        self._over.set()
+        self._end_the_wait()
         if self.finished or self.departure.happened:
             return
+        if self.status is None and self.upload.is_being_read and not self.upload.complete:
+            # It learns of it at its next read, and can clean up. If it is stuck before then, as on
+            # an upstream that has stopped taking the body, it is cancelled.
+            self.departure.handler.deadline = anyio.current_time() + _UNWINDING
         if self.status is not None:
             if self._waiting_for_disconnect:  # A `StreamingResponse` does, and stops by itself.
                 self.departure.spare_handler()
             self._restart_budget()
         self.departure.note(disconnected=disconnected)
+
+    def _end_the_wait(self) -> None:
+        self._is_over = True
+        if self._over is not None:
+            self._over.set()
 
     def _restart_budget(self) -> None:
         """Background tasks run after the reply, and get a whole budget of their own."""
@@ -145,14 +168,16 @@ class Exchange:
 
     async def receive(self) -> Message:
         if not self._body_was_read:
-            body = await self.upload.take()
-            self._body_was_read = True
-            if body is not None:
-                return {"type": "http.request", "body": body, "more_body": False}
-            if self.status is None:  # It needs a body that will never come, so even a write stops.
+            if (piece := await self.upload.take()) is not None:
+                self._body_was_read = not self.upload.has_more
+                return {"type": "http.request", "body": piece, "more_body": self.upload.has_more}
+            if self.upload.too_large:
                 self.departure.handler.cancel()
                 await checkpoint()
-        if not self._over.is_set():
+            elif self.status is None:
+                self._body_was_cut, self.departure.handler.deadline = True, math.inf
+        if not self._is_over:
+            self._over = self._over or anyio.Event()
             self._waiting_for_disconnect += 1
             try:
                 await self._over.wait()
@@ -178,26 +203,30 @@ class Exchange:
                 self.departure.spare_handler()
             if self.departure.happened:
                 self._restart_budget()
-        elif _is_last(message):
+        elif is_last(message):
             self.finished = True
             self.departure.spare_handler()
-        elif self.departure.happened:
-            await checkpoint()  # Sending to nobody never waits, so nothing could stop a stream.
+        elif self.departure.happened or self._sent % MESSAGES_PER_CHECKPOINT == 0:
+            await checkpoint()  # Sending to nobody never waits either.
+        self._sent += 1
         if not self._answered_at_deadline:
             await self._transmit(message)
         if self.finished:
+            self._end_the_wait()
             self._restart_budget()
 
     async def _transmit(self, message: Message) -> None:
         self._sending = True
         try:
             if message["type"] == "http.response.start":
-                message = self._with_our_headers(message)
-            elif self.has_body and not self.upload.complete and _is_last(message):
+                await self._send(self._with_our_headers(message))
+                self.upload.open()  # It is too late for a 100 Continue now.
+                return
+            if self.has_body and not self.upload.complete and is_last(message):
                 self.upload.discard()
                 await self._send({**message, "more_body": True})
                 with anyio.move_on_after(_UPLOAD_GRACE):
-                    await self.upload.wait_for_end()
+                    await self.upload.wait_for_end(lambda: self._is_over)
                 message = {"type": "http.response.body"}
             await self._send(message)
         except OSError:  # How some servers say that the client has gone.
@@ -206,8 +235,12 @@ class Exchange:
             self._sending = False
 
     def _with_our_headers(self, start: Message) -> Message:
-        headers = [*start.get("headers", ()), (b"x-request-id", self.request_id.encode())]
-        if self._drain.draining:  # So that a load balancer does not reuse the connection.
+        headers = list(start.get("headers", ()))
+        if b"x-request-id" not in dict(headers):
+            headers.append((b"x-request-id", self.request_id.encode()))
+        # A load balancer must not reuse the connection of a service that is stopping, nor a client
+        # one on which a body was announced and never asked for.
+        if self._drain.draining or (b"expect" in self.headers and not self.upload.is_open):
             headers.append((b"connection", b"close"))
         return {**start, "headers": headers}
 
@@ -215,7 +248,7 @@ class Exchange:
     def is_writing(self) -> bool:
         """Whether a handler that is not safe to cancel has what it needs to start."""
         has_it_all = self.upload.complete or not self.has_body
-        return self._budget is not None and has_it_all and not self.departure.safe_to_cancel
+        return self._app_has_begun and has_it_all and not self.departure.safe_to_cancel
 
     @property
     def must_send_its_own_errors(self) -> bool:
@@ -223,21 +256,34 @@ class Exchange:
 
         The app's own crash handler would leave that out. The way to know is to try it on one.
         """
-        crash = Problem(500, "internal", "")
-        return self._for_client(crash) is not crash
+        return self._for_client(CRASH) is not CRASH
 
-    async def fail(self, problem: Problem, send: Send | None = None) -> None:
+    async def fail(
+        self,
+        problem: Problem,
+        send: Send | None = None,
+        *,
+        has_begun: bool = False,
+        needs_cors: bool = False,
+    ) -> None:
         """Make this the request's outcome, and tell the client in whichever way is still open.
 
-        Code inside the app passes its own `send`, so that the reply goes through the middleware.
+        Code inside the app passes its own `send`, so that the reply goes through the middleware,
+        and says whether a reply `has_begun` on that.
         """
         self.record(problem)
+        if send is None:
+            send, has_begun, needs_cors = self._send_in_time, self.status is not None, True
+            self.upload.discard()
         if not self.finished:
-            has_begun = (self.status if send is None else self._encode_error) is not None
-            await self._tell(self._for_client(problem), send or self._send_in_time, has_begun)
+            await self._tell(self._for_client(problem), send, has_begun, needs_cors=needs_cors)
+        if self._body_was_cut and problem.code == "client_left":
+            self.status = problem.status  # In place of FastAPI's 400, which nobody got.
+        elif needs_cors and self.cors and self.status == 200 and not has_begun:
+            self.problem = None  # It was a preflight, which has no key, and CORS has answered it.
 
     def record(self, problem: Problem) -> None:
-        """Make this the request's outcome, when the app's own handler sends the reply."""
+        """Make this the request's outcome, and send nothing."""
         self.problem = self._for_client(problem)
 
     def _for_client(self, problem: Problem) -> Problem:
@@ -246,30 +292,38 @@ class Exchange:
         return problem if self._explain is None else self._explain(problem)
 
     async def _send_in_time(self, message: Message) -> None:
-        with anyio.move_on_after(_LAST_WORD_TIMEOUT):
+        with anyio.move_on_after(LAST_WORD_TIMEOUT):
             await self.send(message)
 
-    async def _tell(self, problem: Problem, send: Send, has_begun: bool) -> None:
-        body = problem.body(self.request_id)
+    async def _tell(
+        self, problem: Problem, send: Send, has_begun: bool, *, needs_cors: bool
+    ) -> None:
         if not has_begun:
-            shaped = body if self._format_problem is None else self._format_problem(body)
-            reply = Response(
-                to_json(shaped, fallback=str), problem.status, problem.headers, MEDIA_TYPE
-            )
+            reply: ASGIApp = problem_reply(problem, self._format_problem)
+            if needs_cors and self.cors is not None:
+                kind, arguments, options = self.cors
+                reply = kind(reply, *arguments, **options)
             await reply(self.scope, self.receive, send)
         elif self._encode_error is not None:
-            await send({"type": "http.response.body", "body": self._encode_error(body)})
+            event = self._encode_error(problem.body(self.request_id))
+            await send({"type": "http.response.body", "body": event})
         # Otherwise the body stays unfinished, so that the client cannot take it for whole.
 
 
-def _is_last(message: Message) -> bool:
+def problem_reply(problem: Problem, shape: Callable[[ProblemBody], object] | None) -> Response:
+    body = problem.body(request_id.get())
+    content = to_json(body if shape is None else shape(body), fallback=str)
+    return Response(content, problem.status, problem.headers, MEDIA_TYPE)
+
+
+def is_last(message: Message) -> bool:
     """Early hints, and the note that a template sends to `TestClient`, come before the reply."""
     ends = ("http.response.body", "http.response.pathsend")
     return message["type"] in ends and not message.get("more_body")
 
 
 def exchange_of(scope: Scope) -> Exchange:
-    exchange = scope.get("exchange")
+    exchange = scope.get(VISIT)
     if not isinstance(exchange, Exchange):
         raise RuntimeError("this needs the request lifetime: call protect(app) first")
     return exchange

@@ -1,171 +1,198 @@
 """Own every request's work: give it a budget, and count it until it ends or the service stops."""
 
-import logging
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+import os
+import re
+from collections.abc import Callable
+from functools import partial
 
 import anyio
-from anyio.abc import TaskGroup
+import fastapi
 from fastapi import FastAPI
+from starlette.middleware import Middleware
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..concurrency.deadlines import BudgetExceeded
-from ..concurrency.drain import Drain, ShuttingDown
+from ..concurrency.drain import ShuttingDown
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..context import request_id
-from ..problems import Problem, ProblemBody, known_problem, report
-from .access import Access
-from .exchange import Exchange
-from .handlers import add_handlers, has_catch_all
-from .sse import StreamFailed
-from .starlette_streams import keep_cut_replies_cut
+from ..problems import CRASH, Problem, is_expected, report
+from .exchange import VISIT, Exchange
+from .handlers import add_handlers, answer, cors_of
+from .rules import Rules, rules_at_the_start
+from .sessions import Session
+from .starlette_streams import close_generators
 from .upload import too_large
 
-log = logging.getLogger(__name__)
+__all__ = ["CRASH_IS_LOGGED", "Rules", "protect"]
+
+# Checked on import, because this file is also copied into apps that pin their own FastAPI.
+if tuple(map(int, fastapi.__version__.split(".")[:2])) < (0, 170):
+    raise ImportError(
+        f"FastAPI {fastapi.__version__} is too old for protect(): cancelling a request would cut "
+        "the cleanup of its `yield` dependencies. Install FastAPI 0.170 or later."
+    )
 
 CRASH_IS_LOGGED = "crash_is_logged"
 """Set in the scope when a crash is raised on, so that our own server does not log it again."""
+_REQUEST_ID = re.compile(rb"[\w.:=-]{1,128}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """What `protect` applies to every request. Durations are seconds."""
-
-    budget: float = 120
-    """For one request, upload included. Its background tasks get as much again."""
-    heartbeat: float = 10
-    """How long an `EventStream` may be silent before it sends a comment."""
-    max_body_bytes: int = 8 * 1024 * 1024
-    drain: Drain = field(default_factory=Drain)
-    """Limits the requests in flight, and lets shutdown wait for them and cancel them."""
-    access: Access | None = None
-    """Who may call. With None, anyone."""
-    probes: Collection[str] = ()
-    """Paths that are never shed, drained or passed to `on_end`."""
-    problem_formats: Mapping[str, Callable[[ProblemBody], object]] = field(default_factory=dict)
-    """For paths whose clients look for an error in a shape of their own."""
-    on_end: Callable[[Exchange], object] = lambda exchange: None
-    """Called once for each request, when all its work has ended. It must not block."""
-
-
-def protect(app: FastAPI, rules: Rules | Callable[[Scope], Rules] | None = None) -> None:
-    """Apply the rules to every HTTP route of the app, present and future. Call it before it runs.
+def protect(
+    app: FastAPI, rules: Rules | Callable[[Scope], Rules] | None = None, *, problems: bool = False
+) -> None:
+    """Apply the rules to every route of the app and of those mounted in it. Call it before it runs.
 
     Each request gets a budget, and a 504 when that is spent. A client that leaves cancels a read
     or a stream, and a write runs to its end: see `route_rules`. A task group's lone error reaches
-    your exception handlers bare. Errors that you do not handle become RFC 9457 problems, and a
-    crash is then raised on to the server, or into your test.
+    your exception handlers bare. Middleware runs inside the rules, whenever you add it.
+
+    The kit's own errors are sent as RFC 9457 problems, and the app's other replies stay as they
+    were. With `problems=True`, FastAPI's errors, httpx's errors and crashes become problems too,
+    unless you have a handler for them. A crash is always raised on, to the server or your test.
 
     Pass a function in place of `rules` if they are not known until the lifespan has run.
     """
-    app.add_middleware(RequestLifetime, rules=rules or Rules())
-    add_handlers(app)
-    keep_cut_replies_cut(app)
+    add_handlers(app, problems=problems)
+    close_generators()
+    build = app.build_middleware_stack
+
+    def build_inside_the_rules() -> ASGIApp:
+        lifetime = RequestLifetime(build(), rules or Rules(), cors_of(app), problems=problems)
+        # OpenTelemetry's instrumentation gives up on a stack that starts with anything else.
+        return ServerErrorMiddleware(lifetime)
+
+    app.build_middleware_stack = build_inside_the_rules  # type: ignore[method-assign]
 
 
 class RequestLifetime:
-    def __init__(self, app: ASGIApp, rules: Rules | Callable[[Scope], Rules]) -> None:
-        self._app, self._rules = app, rules
+    def __init__(
+        self,
+        app: ASGIApp,
+        rules: Rules | Callable[[Scope], Rules],
+        cors: Middleware | None,
+        *,
+        problems: bool,
+    ) -> None:
+        self.app, self._rules, self._cors, self._problems = app, rules, cors, problems
+        self._built: tuple[Rules, ASGIApp] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
+        if scope["type"] == "lifespan" or VISIT in scope:  # Or the app around this one has rules.
+            await self.app(scope, receive, send)
             return
         rules = self._rules if isinstance(self._rules, Rules) else self._rules(scope)
-        serve = self._http if scope["type"] == "http" else self._websocket
-        await serve(rules, scope, receive, send)
+        if self._built is None or self._built[0] is not rules:
+            stack: ASGIApp = partial(self._visit, rules)
+            for kind, arguments, options in reversed(rules.outermost):
+                stack = kind(stack, *arguments, **options)
+            self._built = rules, stack
+        await self._built[1](scope, receive, send)
 
-    async def _websocket(self, rules: Rules, scope: Scope, receive: Receive, send: Send) -> None:
-        """It is checked for access like any request. It has no budget, and is not drained."""
-        try:
-            if rules.access is not None:
-                rules.access.check(scope, dict(scope["headers"]))
-        except Problem:
-            await send({"type": "websocket.close", "code": 1008})
+    async def _visit(self, rules: Rules, scope: Scope, receive: Receive, send: Send) -> None:
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = headers.get(b"x-request-id", b"")
+        token = request_id.set(given.decode() if _REQUEST_ID.fullmatch(given) else _new_id())
+        visit: Exchange | Session
+        if scope["type"] == "http":
+            visit = Exchange(scope, receive, send, headers, rules, self._cors)
+            serve = partial(self._http, visit, rules)
         else:
-            await self._app(scope, receive, send)
-
-    async def _http(self, rules: Rules, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(
-            scope,
-            receive,
-            send,
-            drain=rules.drain,
-            heartbeat=rules.heartbeat,
-            max_body_bytes=rules.max_body_bytes,
-            problem_formats=rules.problem_formats,
-        )
-        token = request_id.set(exchange.request_id)
+            visit = Session(scope, receive, send, rules, self._cors)
+            serve = partial(self._websocket, visit)
+        scope[VISIT] = visit
         try:
-            if rules.drain.full and not exchange.has_body:
-                # It will be refused at once. Under overload, starting a listener costs too much.
-                await self._answer(exchange, rules, None)
-                return
-            with unwrap_single():
-                async with anyio.create_task_group() as group:
-                    group.start_soon(exchange.listen)
-                    await self._answer(exchange, rules, group)
-                    # After a whole reply the server reports a disconnect, and `listen` returns by
-                    # itself. Cancelling costs more, so do it only when that will not happen, or
-                    # when the task that keeps the caller's deadline is still asleep.
-                    if not exchange.finished or exchange.departure.deadline < math.inf:
-                        group.cancel_scope.cancel()
+            await serve()
         except anyio.get_cancelled_exc_class():  # By the server itself, so nothing can be sent.
-            exchange.record(report(ShuttingDown()))
+            visit.record(report(ShuttingDown()))
             raise
         finally:
-            if exchange.path not in rules.probes:
-                rules.on_end(exchange)
-            exchange.close()
+            if visit.path not in rules.probes:
+                rules.on_end(visit)
+            del scope[VISIT]  # Or the request's body would wait for the garbage collector.
+            visit.close()
             request_id.reset(token)
 
-    async def _answer(self, exchange: Exchange, rules: Rules, group: TaskGroup | None) -> None:
+    async def _websocket(self, session: Session) -> None:
         try:
             with stray_cancellation_fails():
-                await self._run(exchange, rules, group)
-        except StreamFailed as failed:
-            await _fail(exchange, failed.error)
+                await session.run(self.app)
         except Exception as error:
-            await _fail(exchange, error)
+            if is_expected(error, foreign=self._problems):
+                await session.fail(report(error))
+            else:
+                await session.fail(self._crash(session.scope, error))
+                raise
 
-    async def _run(self, exchange: Exchange, rules: Rules, group: TaskGroup | None) -> None:
-        if rules.access is not None:
-            exchange.identify(rules.access)
-        if exchange.path in rules.probes:
-            exchange.upload.discard()
-            await self._app(exchange.scope, exchange.receive, exchange.send)
+    async def _http(self, exchange: Exchange, rules: Rules) -> None:
+        has_deadline = b"x-request-timeout-ms" in exchange.headers
+        # Under overload it will be refused at once, and starting a listener would cost too much.
+        if not (has_deadline or exchange.needs_listener) or (
+            rules.drain.full and not exchange.has_body
+        ):
+            await self._answer(exchange, rules, None)
             return
-        if int(exchange.headers.get(b"content-length", 0)) > rules.max_body_bytes:
-            raise too_large(rules.max_body_bytes)
-        if (seconds := _callers_deadline(exchange)) < rules.budget and group is not None:
-            exchange.departure.expect_after(seconds)
-            group.start_soon(exchange.keep_callers_deadline)
-        await exchange.run(self._app, rules.budget)
+        with unwrap_single():
+            async with anyio.create_task_group() as group:
+                if exchange.needs_listener:
+                    group.start_soon(exchange.listen)
+                await self._answer(exchange, rules, group.start_soon)
+                # After a whole reply the server reports a disconnect, and `listen` returns by
+                # itself. Cancelling costs more, so do it only when that will not happen, or
+                # when the task that keeps the caller's deadline is still asleep.
+                if not exchange.finished or has_deadline:
+                    group.cancel_scope.cancel()
+
+    async def _answer(
+        self, exchange: Exchange, rules: Rules, start_soon: Callable[..., object] | None
+    ) -> None:
+        try:
+            with stray_cancellation_fails():
+                await self._run(exchange, rules, start_soon)
+        # This runs outside the scopes that were cancelled, so it can still send.
+        except Exception as error:
+            if is_expected(error, foreign=self._problems):
+                await answer(exchange, error)
+            else:
+                await exchange.fail(self._crash(exchange.scope, error))
+                raise
+
+    async def _run(
+        self, exchange: Exchange, rules: Rules, start_soon: Callable[..., object] | None
+    ) -> None:
+        if exchange.path in rules.probes:
+            if rules.access is not None:
+                await rules.access.check(exchange.scope, public=True)
+            exchange.upload.discard()
+            await self.app(exchange.scope, exchange.receive, exchange.send)
+            return
+        own = rules_at_the_start(exchange.scope)
+        seconds = own.budget or rules.budget
+        max_bytes = own.max_body_bytes or rules.max_body_bytes or math.inf
+
+        async def checked(scope: Scope, receive: Receive, send: Send) -> None:
+            if rules.access is not None:
+                exchange.caller = await rules.access.check(scope, public=bool(own.public))
+            length = exchange.headers.get(b"content-length", b"")
+            if length.isdigit() and float(length) > max_bytes:
+                raise too_large(max_bytes)
+            if (patience := _callers_deadline(exchange)) < seconds and start_soon is not None:
+                exchange.departure.expect_after(patience)
+                start_soon(exchange.keep_callers_deadline)
+            exchange.begin(max_bytes)
+            await self.app(scope, receive, send)
+
+        await exchange.run(checked, seconds)
+
+    def _crash(self, scope: Scope, error: Exception) -> Problem:
+        if not self._problems:  # The app and its server report it as they always did.
+            return CRASH
+        scope[CRASH_IS_LOGGED] = True
+        return report(error)
 
 
-async def _fail(exchange: Exchange, error: Exception) -> None:
-    """This runs outside the scopes that were cancelled, so it can still send."""
-    problem = report(error)
-    if isinstance(error, BudgetExceeded | ShuttingDown):
-        _log_if_work_is_lost(exchange, error)
-    exchange.upload.discard()
-    is_crash = problem.code == "internal" and known_problem(error) is None
-    unanswered = exchange.status is None and not exchange.must_send_its_own_errors
-    if is_crash and unanswered and has_catch_all(exchange.scope["app"]):
-        exchange.record(problem)
-    else:
-        await exchange.fail(problem)
-    if is_crash:
-        exchange.scope[CRASH_IS_LOGGED] = True
-        raise error
-
-
-def _log_if_work_is_lost(exchange: Exchange, cause: Exception) -> None:
-    if exchange.finished:
-        log.warning("a background task was cut short: %s", cause)
-    elif exchange.is_writing:
-        log.warning("a write was cut short: %s", cause)
+def _new_id() -> str:
+    return os.urandom(8).hex()
 
 
 def _callers_deadline(exchange: Exchange) -> float:

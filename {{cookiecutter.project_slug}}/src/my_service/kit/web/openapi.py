@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from ..problems import ProblemBody
-from .problems import MEDIA_TYPE
+from .exchange import MEDIA_TYPE
 
 Responses = dict[int | str, dict[str, Any]]
 

@@ -1,41 +1,64 @@
-"""Keep `@app.middleware("http")` from finishing a reply that the app cut short.
+"""Two faults of Starlette's streams: a generator that stays open, and a cut that looks whole."""
 
-Starlette's `BaseHTTPMiddleware` reads the app's body through a channel. When the app fails
-half-way the channel closes, the middleware takes that for the end, and the client gets a
-complete 200. So each such middleware is put between two layers: the inner one notes a reply that
-was left unfinished, and the outer one then withholds the ending.
-"""
-
+import logging
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from functools import cache
 
-from starlette.applications import Starlette
+import anyio
 from starlette.middleware import Middleware
-from starlette.middleware.base import BaseHTTPMiddleware  # noqa: TID251
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .exchange import exchange_of
-from .rules import app_mounted_at
+from .exchange import VISIT, exchange_of
+
+log = logging.getLogger(__name__)
+
+_CLOSING_TIME = 3.0
 
 
-def keep_cut_replies_cut(app: Starlette) -> None:
-    """Covers the app and those mounted in it, whenever their middleware is added."""
-    build = app.build_middleware_stack
+@cache
+def close_generators() -> None:
+    """Make every `StreamingResponse` in this process close its generator when it stops.
 
-    def build_with_guards() -> ASGIApp:
-        for route in app.routes:
-            if isinstance(mounted := app_mounted_at(route), Starlette):
-                keep_cut_replies_cut(mounted)
-        given = app.user_middleware
-        app.user_middleware = [layer for each in given for layer in _guarded(each)]
-        try:
-            return build()
-        finally:
-            app.user_middleware = given
+    One that is cancelled while it sends leaves its generator at a `yield`, with whatever that holds
+    open, until the garbage collector finds it. No middleware can reach it, so the class is changed.
+    """
+    stream_response = StreamingResponse.stream_response
 
-    app.build_middleware_stack = build_with_guards  # type: ignore[method-assign]
+    async def stream_and_close(self: StreamingResponse, send: Send) -> None:
+        failure: BaseException | None = None
+        # The generator may have scopes of its own open, and scopes must nest. So the one that will
+        # shield its closing is opened first, and becomes a shield only when the time comes.
+        with anyio.CancelScope() as closing:
+            try:
+                await stream_response(self, send)
+            except BaseException as error:  # noqa: ASYNC103 (it is raised below)
+                failure = error
+                closing.shield = True  # noqa: SCOPE1 (the next line bounds it)
+                closing.deadline = anyio.current_time() + _CLOSING_TIME
+                if isinstance(self.body_iterator, AsyncGenerator):
+                    await self.body_iterator.aclose()  # noqa: ASYNC102
+        if closing.cancelled_caught:
+            log.warning("closing a stream's generator gave up after %g s", _CLOSING_TIME)
+        if failure is not None:
+            try:
+                raise failure
+            finally:
+                failure = None  # Its traceback holds this frame.
+
+    StreamingResponse.stream_response = stream_and_close  # type: ignore[method-assign]
 
 
-def _guarded(middleware: Middleware) -> list[Middleware]:
+def keeping_cuts(middleware: Middleware) -> list[Middleware]:
+    """Keep `@app.middleware("http")` from finishing a reply that the app cut short.
+
+    It reads the app's body through a channel. When the app fails half-way the channel closes, the
+    middleware takes that for the end, and the client gets a complete 200. So it is put between two
+    layers: the inner one notes a reply that was left unfinished, and the outer one then withholds
+    the ending.
+    """
     kind: object = middleware.cls
     if not (isinstance(kind, type) and issubclass(kind, BaseHTTPMiddleware)):
         return [middleware]
@@ -54,11 +77,14 @@ class _NoteCut:
     key: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
         unfinished = False
 
         async def watch(message: Message) -> None:
             nonlocal unfinished
-            if message["type"] == "http.response.start" and "exchange" in scope:
+            if message["type"] == "http.response.start" and VISIT in scope:
                 # The middleware may sit on this message, but the handler has returned.
                 await exchange_of(scope).handler_has_returned()
             unfinished = message["type"] == "http.response.start" or message.get("more_body", False)

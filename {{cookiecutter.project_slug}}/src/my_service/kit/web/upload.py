@@ -1,5 +1,7 @@
-"""Read a request's body within its limit, and learn when the client leaves."""
+"""Pass a request's body on as the app reads it, within its limit, and learn of a disconnect."""
 
+import math
+from collections import deque
 from collections.abc import Callable
 
 import anyio
@@ -7,54 +9,95 @@ from starlette.types import Receive
 
 from ..problems import Problem
 
+# A disconnect can be seen only after the bytes that came before it. So a body of an ordinary size
+# is read whole while the app is busy elsewhere. Once the app is reading, it sets the pace.
+_AHEAD_OF_A_BUSY_APP = 8 * 1024 * 1024
+_AHEAD_OF_A_READER = 256 * 1024
+
 
 class Upload:
-    def __init__(self, receive: Receive, max_bytes: int) -> None:
-        self.complete = False
-        self.too_large = False
-        self._receive, self.max_bytes = receive, max_bytes
-        self._pieces: list[bytes] | None = []
-        self._settled, self._ended = anyio.Event(), anyio.Event()
+    def __init__(self, receive: Receive) -> None:
+        self.max_bytes: float = math.inf
+        self.complete = self.too_large = False
+        self.is_open = self.is_being_read = False
+        self._receive = receive
+        self._pieces: deque[bytes] | None = deque()
+        self._held, self._paced = 0, True
+        self._changed: anyio.Event | None = None
+
+    def open(self) -> None:
+        """Let the listener start. That is also what sends a waiting client its 100 Continue."""
+        self.is_open = True
+        self._announce_change()
 
     async def listen(self, on_disconnect: Callable[[], object]) -> None:
-        """Be the only reader of the server's `receive`, from the request's start to its end.
+        """Be the only reader of the server's `receive`, until the request's end.
 
-        The server tells nobody else of a disconnect, and hypercorn's last `send` blocks for as
+        Most servers tell nobody else of a disconnect, and hypercorn's last `send` blocks for as
         long as any of the body is unread.
         """
+        while not self.is_open:
+            await self._wait_for_change()
         size = 0
         while (message := await self._receive())["type"] == "http.request":
-            if self._pieces is not None:
-                self._pieces.append(message.get("body", b""))
-                size += len(self._pieces[-1])
+            if self._pieces is not None and (piece := message.get("body")):
+                self._pieces.append(piece)
+                self._held, size = self._held + len(piece), size + len(piece)
                 if size > self.max_bytes:
                     self.too_large = True
                     self.discard()
-            if not message.get("more_body"):
-                self.complete = True
-                self._end()
+            self.complete = self.complete or not message.get("more_body")
+            self._announce_change()
+            while self._is_far_ahead():
+                await self._wait_for_change()
         on_disconnect()
-        self._end()
+        if not self.complete:
+            self.discard()
+
+    def _is_far_ahead(self) -> bool:
+        allowed = _AHEAD_OF_A_READER if self.is_being_read else _AHEAD_OF_A_BUSY_APP
+        return self._paced and not self.complete and self._held > allowed
+
+    def hurry(self) -> None:
+        """The client has gone. Read the little that is left, to get to the disconnect."""
+        self._paced = False
+        self.open()
 
     async def take(self) -> bytes | None:
-        """Wait for the whole body, and give it up. None if it is too large or will never come."""
-        if not self._settled.is_set():
-            await self._settled.wait()
-        pieces, self._pieces = self._pieces, None
-        return b"".join(pieces) if self.complete and pieces is not None else None
+        """Wait for the next piece. None if the body is too large, or will never be whole."""
+        self.is_being_read = True
+        self.open()
+        while self._pieces is not None and not (self._pieces or self.complete):
+            await self._wait_for_change()
+        if self._pieces is None:
+            return None
+        piece = self._pieces.popleft() if self._pieces else b""
+        self._held -= len(piece)
+        self._announce_change()
+        return piece
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._pieces) or not self.complete
 
     def discard(self) -> None:
         """Keep none of the body. The listener still reads what is left of it."""
-        self._pieces = None
-        self._settled.set()
+        self._pieces, self._held = None, 0
+        self._announce_change()
 
-    async def wait_for_end(self) -> None:
-        await self._ended.wait()
+    async def wait_for_end(self, gone: Callable[[], bool]) -> None:
+        while not (self.complete or gone()):
+            await self._wait_for_change()
 
-    def _end(self) -> None:
-        self._settled.set()
-        self._ended.set()
+    async def _wait_for_change(self) -> None:
+        self._changed = self._changed or anyio.Event()
+        await self._changed.wait()
+
+    def _announce_change(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
 
 
-def too_large(max_bytes: int) -> Problem:
+def too_large(max_bytes: float) -> Problem:
     return Problem(413, "body_too_large", f"the request body is over {max_bytes} bytes")

@@ -1,0 +1,180 @@
+"""The server's side of one WebSocket, from its handshake to its close frame, on wsproto.
+
+hypercorn's own inflates a message before it checks its size, never checks that a ping was answered,
+and tells the app that every close was abnormal.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from urllib.parse import unquote
+
+import anyio
+import h11
+from starlette.types import ASGIApp, Message, Scope
+from wsproto import ConnectionType, WSConnection, events
+from wsproto.connection import ConnectionState
+from wsproto.utilities import RemoteProtocolError
+
+from ..web.sessions import MAX_MESSAGE_BYTES, TOO_BIG
+
+_ABNORMAL = 1006
+# After our close frame, the client gets this long to send its own. Closing the socket on unread
+# data resets it, and the client might lose our frame.
+_CLOSING_TIME = 1.0
+
+
+def scope_for(request: h11.Request, client: object, server: object) -> Scope:
+    path, _, query = request.target.partition(b"?")
+    return {
+        "type": "websocket",
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "http_version": request.http_version.decode(),
+        "scheme": "ws",
+        "path": unquote(path.decode("ascii")),
+        "raw_path": path,
+        "query_string": query,
+        "root_path": "",
+        "headers": list(request.headers),
+        "client": client,
+        "server": server,
+        "extensions": {"websocket.http.response": {}},
+    }
+
+
+class WebSocket:
+    def __init__(
+        self, scope: Scope, write: Callable[[bytes], Awaitable[None]], abort: Callable[[], None]
+    ) -> None:
+        self._scope, self._write, self._abort = scope, write, abort
+        self._protocol = WSConnection(ConnectionType.SERVER)
+        self._writing = anyio.Lock(fast_acquire=True)  # A large frame is written in slices.
+        # It holds no message, so the socket is not read while the app is behind.
+        self._deliver, self._inbox = anyio.create_memory_object_stream[Message]()
+        self._part = bytearray()
+        self._ending: Message | None = None
+        self._connected = False
+        self._over = anyio.Event()
+        self._heard = anyio.current_time()
+
+    async def serve(self, app: ASGIApp, ping_every: float, patience: float) -> None:
+        """Return when the socket can be closed."""
+        with self._deliver, self._inbox:
+            if not await self._read_handshake():
+                return
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._watch_peer, ping_every, patience)
+                try:
+                    await app(self._scope, self._receive, self._send)
+                finally:
+                    self._end(_ABNORMAL)
+                    self._inbox.close()
+                if self._protocol.state is ConnectionState.LOCAL_CLOSING:
+                    with anyio.move_on_after(_CLOSING_TIME):
+                        await self._over.wait()
+                group.cancel_scope.cancel()
+
+    async def _read_handshake(self) -> bool:
+        try:
+            self._protocol.initiate_upgrade_connection(self._scope["headers"], b"/")
+        except RemoteProtocolError as error:
+            await self._transmit(error.event_hint or events.RejectConnection())
+            return False
+        for event in self._protocol.events():
+            if isinstance(event, events.Request):
+                self._scope["subprotocols"] = event.subprotocols
+        return True
+
+    async def _watch_peer(self, ping_every: float, patience: float) -> None:
+        """A peer that has lost its power or its network sends no close frame, and no FIN."""
+        while True:
+            await anyio.sleep(ping_every)
+            if self._protocol.state is not ConnectionState.OPEN:
+                continue
+            asked = anyio.current_time()
+            await self._transmit(events.Ping())
+            while self._heard < asked:
+                if anyio.current_time() > asked + patience:
+                    self._abort()
+                    return
+                await anyio.sleep(min(ping_every, patience / 4))
+
+    async def data_received(self, data: bytes) -> None:
+        if self._protocol.state not in (ConnectionState.OPEN, ConnectionState.LOCAL_CLOSING):
+            return
+        self._heard = math.inf  # While we wait for the app, its answers could not be heard.
+        self._protocol.receive_data(data)
+        for event in self._protocol.events():
+            if isinstance(event, events.Message) and self._ending is None:
+                await self._collect(event)
+            elif isinstance(event, events.Ping):
+                await self._transmit(event.response())
+            elif isinstance(event, events.CloseConnection):  # Also for a frame that is malformed.
+                self._end(event.code, event.reason or "")
+                await self._transmit(event.response())
+                self._abort()
+        self._heard = anyio.current_time()
+
+    async def _collect(self, event: events.Message) -> None:  # type: ignore[type-arg]
+        is_text = isinstance(event.data, str)
+        self._part += event.data.encode() if is_text else event.data
+        if len(self._part) > self._scope.get(MAX_MESSAGE_BYTES, math.inf):
+            self._part = bytearray()
+            await self._close(TOO_BIG, "body_too_large")
+        elif event.message_finished:
+            content = {"text": self._part.decode()} if is_text else {"bytes": bytes(self._part)}
+            self._part = bytearray()
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                await self._deliver.send({"type": "websocket.receive", **content})
+
+    def connection_lost(self) -> None:
+        self._end(_ABNORMAL)
+        self._over.set()
+
+    def _end(self, code: int, reason: str = "") -> None:
+        if self._ending is None:
+            self._ending = {"type": "websocket.disconnect", "code": int(code), "reason": reason}
+            self._deliver.close()
+
+    async def _receive(self) -> Message:
+        if not self._connected:
+            self._connected = True
+            return {"type": "websocket.connect"}
+        try:
+            return await self._inbox.receive()
+        except anyio.EndOfStream:
+            return self._ending or {}
+
+    async def _send(self, message: Message) -> None:
+        if self._ending is not None:
+            raise ConnectionResetError("the WebSocket is closed")
+        headers = list(message.get("headers") or ())
+        match message["type"]:
+            case "websocket.send" if message.get("bytes") is not None:
+                await self._transmit(events.BytesMessage(message["bytes"]))
+            case "websocket.send":
+                await self._transmit(events.TextMessage(message["text"]))
+            case "websocket.accept":
+                await self._transmit(events.AcceptConnection(message["subprotocol"], [], headers))
+            case "websocket.close" if self._protocol.state is ConnectionState.CONNECTING:
+                await self._transmit(events.RejectConnection(403))
+                self._end(_ABNORMAL)
+            case "websocket.close":
+                await self._close(message["code"], message["reason"])
+            case "websocket.http.response.start":
+                await self._transmit(events.RejectConnection(message["status"], headers, True))
+            case "websocket.http.response.body":
+                is_last = not message.get("more_body")
+                await self._transmit(events.RejectData(message.get("body", b""), is_last))
+                if is_last:
+                    self._end(_ABNORMAL)
+
+    async def _close(self, code: int, reason: str) -> None:
+        await self._transmit(events.CloseConnection(code, reason))
+        self._end(code, reason)
+
+    async def _transmit(self, event: events.Event) -> None:
+        async with self._writing:
+            closed = (ConnectionState.LOCAL_CLOSING, ConnectionState.CLOSED)
+            if self._protocol.state not in closed:
+                await self._write(self._protocol.send(event))

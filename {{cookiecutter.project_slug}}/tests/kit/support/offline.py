@@ -24,12 +24,18 @@ def no_live_upstreams(monkeypatch):
             blocked.append(f"{host}:{port}")
             raise AssertionError(_advice(blocked))
 
+    async def checked(transport, request):
+        if "upstream" in request.extensions:  # Also one that has a `transport` of its own.
+            request.extensions["trace"] = check
+        return await stock_send(transport, request)
+
     async def send(connections, request):
-        request.extensions["trace"] = check
         limits = httpx.Limits(max_keepalive_connections=0)  # So there is nothing left to close.
         transport = httpx.AsyncHTTPTransport(verify=connections.tls or False, limits=limits)
         return await transport.handle_async_request(request)
 
+    stock_send = httpx.AsyncHTTPTransport.handle_async_request
+    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", checked)
     monkeypatch.setattr(Connections, "handle_async_request", send)
     yield blocked
     if blocked:

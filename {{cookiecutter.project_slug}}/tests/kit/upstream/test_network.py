@@ -217,3 +217,21 @@ def test_no_proxy(environment, monkeypatch, no_proxy, url, direct):
     monkeypatch.setenv("HTTP_PROXY", "proxy.invalid:3128")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert (Proxies().choose(httpx.URL(url)) is None) == direct
+
+
+async def test_a_connection_that_we_asked_to_close_is_not_used_again(opened, upstream):
+    upstream.scripts["/a"] = lambda call: (call.reply(1), call.hang())
+    async with opened(headers={"connection": "close"}) as client:
+        assert await client.post_json("/a", {}) == await client.post_json("/a", {}) == 1
+
+
+async def test_errors_are_of_httpxs_kind_for_their_phase(opened):
+    async def stalls():
+        yield b"x"
+        await anyio.sleep_forever()
+
+    async with opened(ONCE) as client:
+        with pytest.raises(httpx.WriteTimeout):
+            await client.post("/a", content=stalls(), timeout=0.3)
+        with pytest.raises(httpx.ConnectError):
+            await client.get("http://shop.invalid:99999")

@@ -281,3 +281,51 @@ async def test_cancellations_at_any_moment_cost_a_tiny_pool_nothing(opened, upst
         upstream.scripts["/a"] = Call.drip
         async with client.stream("GET", "/a"):
             assert (await client.get("/docs", params={"q": "mine"})).json()["q"] == "mine"
+
+
+async def test_an_auth_flow_may_make_a_new_request(opened, upstream):
+    class Sign(httpx.Auth):
+        def auth_flow(self, request):
+            url = request.url.copy_add_param("signature", "1")
+            yield httpx.Request(request.method, url, headers=request.headers)
+
+    upstream.scripts |= {"/a": lambda call: call.reply("x" * 2000), "/b": answer_with(503)}
+    async with opened(Policy(max_bytes=1000), auth=Sign()) as client:
+        assert await client.get_json("/docs")
+        assert len(await streamed(client)) == 2002
+        await client.get("/b", extensions={"repeatable": False})
+    assert len(upstream.calls_to("/b")) == 1
+
+
+async def test_a_stream_gets_a_refusals_status_without_waiting_for_its_body(opened, upstream):
+    head = b"HTTP/1.1 503 Busy\r\ncontent-length: 9\r\n\r\n"
+    quota = gzip.compress(b"insufficient_quota")
+    upstream.scripts["/b"] = lambda call: (call.send_raw(head), call.hang())
+    upstream.scripts["/a"] = lambda call: call.reply(
+        quota + b"\0", 429, {"content-encoding": "gzip"}
+    )
+    async with opened(Policy(attempts=2, max_connections=1)) as client:
+        async with client.stream("GET", "/b") as response:
+            assert response.status_code == 503
+        assert await streamed(client) == b"insufficient_quota"
+    assert [call.path for call in upstream.calls] == ["/b", "/b", "/a"]
+
+
+async def test_a_helper_raises_an_upstream_error_whatever_a_hook_does(opened, upstream):
+    async def insist(response):
+        response.raise_for_status()
+
+    async with opened(event_hooks={"response": [insist]}) as client:
+        client.params = {"key": "secret", "v": "1"}
+        with pytest.raises(UpstreamError, match=r"^shop answered 404$"):
+            await client.get_json("/missing", {"v": "2"})
+    assert upstream.calls[0].target == "/missing?key=secret&v=2"
+
+
+async def test_a_request_that_is_sent_again_elsewhere_is_not_a_redirect(other, opened):
+    async with opened(headers={"x-api-key": "k"}) as client:
+        request = client.build_request("GET", "/docs")
+        await client.send(request)
+        request.url = httpx.URL(f"{other.url}/b")
+        await client.send(request)
+    assert other.calls[0].headers["x-api-key"] == "k"

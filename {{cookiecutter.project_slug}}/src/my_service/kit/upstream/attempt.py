@@ -16,9 +16,9 @@ from anyio.lowlevel import checkpoint
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.deadlines import CallTimeout, Countdown, stop_if_late, time_left
 from ..context import request_id
-from .errors import UpstreamError, also_httpx, scrub_echo
+from .errors import UPSTREAM, UpstreamError, also_httpx, scrub_echo
 from .network.connection import limited
-from .network.connections import CONNECTING, Body
+from .network.connections import IF_TIME_RUNS_OUT, Body
 from .policy import Policy
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Attempt(httpx.AsyncByteStream):
             request.url,
             headers=request.headers,
             stream=request.stream,
-            extensions=request.extensions | {"timeout": self._phases},
+            extensions=request.extensions | {"timeout": self._phases, UPSTREAM: link.name},
         )
         self._added: dict[str, str] = {}
         self._report = link.policy.observer.begin(link.name, self._added)
@@ -159,13 +159,12 @@ class Attempt(httpx.AsyncByteStream):
         return b""
 
     async def peek(self) -> bytes:
-        """The whole raw body, which can still be received afterwards."""
-        body = bytearray()
-        while piece := await self.receive():
-            body += piece
-            self.check_size(len(body))
-        self._read_ahead = bytes(body)
-        return self._read_ahead
+        """The first few kilobytes of the raw body, which can still be received afterwards."""
+        start = b""
+        while len(start) < 4096 and (piece := await self.receive()):
+            start += piece
+        self._read_ahead = start
+        return start
 
     def __aiter__(self) -> Self:
         return self
@@ -258,7 +257,8 @@ class Attempt(httpx.AsyncByteStream):
     def _waiting_for(self) -> type[httpx.TimeoutException]:
         if not self._has_slot:
             return httpx.PoolTimeout
-        return httpx.ConnectTimeout if CONNECTING in self.request.extensions else httpx.ReadTimeout
+        kind = self.request.extensions.get(IF_TIME_RUNS_OUT, httpx.ReadTimeout)
+        return cast(type[httpx.TimeoutException], kind)
 
     def _timeout(self, kind: type[httpx.RequestError], seconds: float) -> CallTimeout:
         error = also_httpx(CallTimeout, kind)(self.name, seconds)

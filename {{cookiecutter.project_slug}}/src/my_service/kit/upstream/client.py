@@ -13,11 +13,12 @@ from pydantic_core import to_json
 
 from ..concurrency.cleanup import bounded_cleanup
 from .attempt import CLOSE_TIMEOUT
+from .errors import upstream_fault
 from .inflate import ACCEPT_ENCODING
 from .network.connections import open_connections
 from .policy import Policy
 from .reply import Reply
-from .transport import REPEATABLE, STREAMED, TIDY_EVERY, PolicyTransport, Read
+from .transport import REPEATABLE, TIDY_EVERY, PolicyTransport, Read, sending
 from .urls import extend
 
 __all__ = ["Options", "Policy", "Upstream", "open_upstream"]
@@ -122,8 +123,8 @@ class Upstream(httpx.AsyncClient):
         inside the attempt's timeout, and the reply is closed when it returns. Only a `repeatable`
         call is retried, and never after a timeout or `Reply.progress()`.
         """
-        queries = [str(httpx.QueryParams(each)) for each in (self.params, params) if each]
-        url = extend(self.url, path, *queries)
+        query = self.params.merge(params) if self.params else params and httpx.QueryParams(params)
+        url = extend(self.url, path, str(query or ""))
         body = b"" if json is None else to_json(json)
         sent = httpx.Headers([(b"Host", url.netloc), *self.headers.raw])
         if "host" in self.headers:
@@ -155,7 +156,10 @@ class Upstream(httpx.AsyncClient):
 
     async def _call_by_httpx(self, request: httpx.Request, read: Read[T]) -> T:
         request.read()
-        response = await self.send(request, stream=True)
+        try:
+            response = await self.send(request, stream=True)
+        except (httpx.HTTPStatusError, httpx.TooManyRedirects) as error:  # The first is a hook's.
+            raise upstream_fault(error) or error from None
         return await self._policy_transport.finish_call(response, read)
 
     def build_request(self, method: str, url: httpx.URL | str, **options: Any) -> httpx.Request:
@@ -169,8 +173,11 @@ class Upstream(httpx.AsyncClient):
     async def send(
         self, request: httpx.Request, *, stream: bool = False, **options: Any
     ) -> httpx.Response:
-        request.extensions[STREAMED] = stream
-        return await super().send(request, stream=stream, **options)
+        token = sending.set((request, stream))
+        try:
+            return await super().send(request, stream=stream, **options)
+        finally:
+            sending.reset(token)
 
     @property
     def cookies(self) -> httpx.Cookies:

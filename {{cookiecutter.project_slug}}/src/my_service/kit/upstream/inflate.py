@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import httpx
 from anyio.lowlevel import checkpoint
@@ -28,8 +29,14 @@ def inflated(receive: Receive, headers: httpx.Headers, attempt: Attempt) -> Rece
         if coding in (b"gzip", b"x-gzip", b"deflate"):
             receive = _Inflater(receive, attempt, may_be_raw=coding == b"deflate").receive
         elif coding in (b"br", b"zstd"):
-            raise attempt.error(f"sent a reply in {coding.decode()}, not in gzip or deflate")
+            receive = partial(_refuse, receive, attempt, coding.decode())
     return receive
+
+
+async def _refuse(receive: Receive, attempt: Attempt, coding: str) -> bytes:
+    if await receive():  # A reply to HEAD, or a 304, has the header and no body.
+        raise attempt.error(f"sent a reply in {coding}, not in gzip or deflate")
+    return b""
 
 
 class _Inflater:
@@ -52,7 +59,10 @@ class _Inflater:
 
     def _step(self) -> bytes:
         if self._member.eof:
-            if not self._input:
+            start = bytes(self._input[:_INPUT_STEP])
+            padding = len(start) - len(start.lstrip(b"\0\r\n"))
+            self._input = self._input[padding:]
+            if padding or not self._input:
                 return b""
             self._member = zlib.decompressobj(_GZIP_OR_ZLIB)  # gzip files can be joined.
         given, member = self._input[:_INPUT_STEP], self._member

@@ -26,7 +26,7 @@ class Reply:
         self._attempt, self._idle = attempt, idle
         self._progressed = False
         if response.is_stream_consumed and attempt.ended:  # An event hook has read it.
-            self._receive = _once(response.content)
+            self._receive = once(response.content)
         else:
             self._receive = inflated(attempt.receive, self.headers, attempt)
 
@@ -84,7 +84,7 @@ class Reply:
         )
 
 
-def _once(content: bytes) -> Receive:
+def once(content: bytes) -> Receive:
     pieces = iter([content])
 
     async def receive() -> bytes:

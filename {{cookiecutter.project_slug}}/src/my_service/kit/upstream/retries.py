@@ -41,7 +41,11 @@ class Retrier:
         self._allowance = RESERVE
         self._refilled = anyio.current_time()
 
-    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def run(
+        self,
+        attempt: Callable[[], Awaitable[T]],
+        before_retry: Callable[[UpstreamError], Awaitable[None]] | None = None,
+    ) -> T:
         """Try again after a transient `UpstreamError` or a `ConnectionError`."""
         self._allowance = min(RESERVE, self._allowance + RETRIES_PER_CALL)
         made = 0
@@ -56,6 +60,8 @@ class Retrier:
                     # would multiply the attempts.
                     error.transient = False
                     raise
+                if before_retry is not None:
+                    await before_retry(error)
             except ConnectionError:
                 if not self._may_retry(made, wait := _backoff(made)):
                     raise

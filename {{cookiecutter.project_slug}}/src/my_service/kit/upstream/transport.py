@@ -1,8 +1,10 @@
 """What `httpx.AsyncClient` sends its requests to: attempts, and as many of them as are safe."""
 
 import time
+import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
 from typing import TypeVar
@@ -14,19 +16,22 @@ from ..concurrency.arguments import check_limit
 from ..concurrency.deadlines import Deadline, call_timeout
 from .attempt import Attempt, Link
 from .errors import PLAIN_HEADERS, UPSTREAM, UpstreamError
+from .inflate import inflated
 from .network.connections import Connections, Origin
 from .policy import Policy
-from .reply import Reply
-from .retries import TRANSIENT_STATUSES, Retrier, is_transient, parse_retry_after
+from .reply import Reply, once
+from .retries import Retrier, is_transient, parse_retry_after
 from .streamed import ATTEMPT, StreamedResponse
 
 T = TypeVar("T")
 Read = Callable[[Reply], Awaitable[T]]
 
-# Extensions of a request. httpx copies them to the requests that follow a redirect.
 REPEATABLE = "repeatable"
-STREAMED = "streamed"
-_FIRST_URL = "first_url"
+# httpx copies a request's extensions to those that follow a redirect.
+_FIRST_OF_THE_CHAIN = "first_of_the_chain"
+
+sending: ContextVar[tuple[httpx.Request, bool] | None] = ContextVar("sending", default=None)
+"""The arguments of the `send` that is under way: its request, and whether it streams."""
 
 TIDY_EVERY = 1.0
 _SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
@@ -42,30 +47,33 @@ class PolicyTransport(httpx.AsyncBaseTransport):
         policy.observer.pool(name, lambda: policy.max_connections - slots.value)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        asked, streams = sending.get() or (request, False)
+        if request is not asked:  # An auth flow may make a new one, without the call's options.
+            _inherit_options(request, asked)
         _drop_credentials_if_redirected(request)
         request.extensions[UPSTREAM] = self._link.name
+        respond = partial(self._respond, request, streams)
         if not _may_repeat(request):
-            return await self._respond(request)
+            return await respond()
         try:
-            return await self.retrier.run(partial(self._respond_or_refuse, request))
+            return await self.retrier.run(partial(self._or_refuse, respond), _close_refusal)
         except _Refusal as last:
             return last.response
 
-    async def _respond_or_refuse(self, request: httpx.Request) -> httpx.Response:
-        response = await self._respond(request)
-        if response.status_code not in TRANSIENT_STATUSES:
-            return response
-        attempt: Attempt | None = response.extensions.get(ATTEMPT)
-        # A stream is read to its end, or it would keep its connection while we wait to retry.
-        body = await attempt.finish(attempt.peek) if attempt else response.content
-        if is_transient(response.status_code, response.headers, body):
+    async def _or_refuse(self, respond: Callable[[], Awaitable[httpx.Response]]) -> httpx.Response:
+        response = await respond()
+        status, words = response.status_code, b""
+        if status == 429:
+            attempt: Attempt | None = response.extensions.get(ATTEMPT)
+            words = await _first_words(attempt, response) if attempt else response.content
+        if is_transient(status, response.headers, words):
             raise _Refusal(self._link.name, response)
         return response
 
-    async def _respond(self, request: httpx.Request) -> httpx.Response:
+    async def _respond(self, request: httpx.Request, streams: bool) -> httpx.Response:
         await self._tidy_if_due()
         attempt = Attempt(self._link, request, self._link.policy.idle_timeout)
-        if request.extensions.get(STREAMED):
+        if streams:
             return await attempt.timed(partial(_streamed, attempt))
         return await attempt.finish(partial(_buffered, attempt))
 
@@ -151,6 +159,26 @@ class _Refusal(UpstreamError):
         self.response = response
 
 
+async def _close_refusal(error: Exception) -> None:
+    """Or a stream would keep its connection while we wait to retry."""
+    if isinstance(error, _Refusal):
+        await error.response.aclose()
+
+
+async def _first_words(attempt: Attempt, response: httpx.Response) -> bytes:
+    """Of a stream, whose caller can still read all of it."""
+    start = await attempt.timed(attempt.peek)
+    with suppress(UpstreamError):
+        return await inflated(once(start), response.headers, attempt)()
+    return b""
+
+
+def _inherit_options(request: httpx.Request, asked: httpx.Request) -> None:
+    request.extensions.setdefault("timeout", asked.extensions.get("timeout", {}))
+    if REPEATABLE in asked.extensions and request.url.path == asked.url.path:
+        request.extensions.setdefault(REPEATABLE, asked.extensions[REPEATABLE])
+
+
 def _may_repeat(request: httpx.Request) -> bool:
     # Bytes, and forms whose files can be rewound, have a length and can be read without waiting.
     # A second reading of an async iterator would send only what the first had left.
@@ -163,8 +191,9 @@ def _may_repeat(request: httpx.Request) -> bool:
 
 def _drop_credentials_if_redirected(request: httpx.Request) -> None:
     """httpx drops only Authorization and Cookie, and would hand on a header such as X-Api-Key."""
-    first_url: httpx.URL = request.extensions.setdefault(_FIRST_URL, request.url)
-    if first_url is request.url:
+    first_request, first_url = request.extensions.get(_FIRST_OF_THE_CHAIN, (None, None))
+    if first_request is None or first_request() is request:
+        request.extensions[_FIRST_OF_THE_CHAIN] = weakref.ref(request), request.url
         return
     first, now = Origin.of(first_url), Origin.of(request.url)
     to_https = first == ("http", now.host, 80) and now == ("https", first.host, 443)

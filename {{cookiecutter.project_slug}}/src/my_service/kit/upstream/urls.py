@@ -5,9 +5,9 @@ from urllib.parse import quote, unquote
 import httpx
 
 
-def extend(base: httpx.URL, path: str, *queries: str) -> httpx.URL:
+def extend(base: httpx.URL, path: str, query: str = "") -> httpx.URL:
     """`path` is text: a `?` or `#` in it is escaped, and an existing `%XX` is kept."""
-    if not (path or any(queries)):
+    if not (path or query):
         return base
     address, _, own_query = str(base).partition("?")
     if path:
@@ -15,5 +15,5 @@ def extend(base: httpx.URL, path: str, *queries: str) -> httpx.URL:
             raise ValueError("a path may not climb out of the upstream's URL")
         escaped = quote(path.lstrip("/"), safe="/%:@!$&'()*+,;=")
         address = f"{address.rstrip('/')}/{escaped}"
-    query = "&".join(filter(None, (own_query, *queries)))
+    query = "&".join(filter(None, (own_query, query)))
     return httpx.URL(f"{address}?{query}" if query else address)

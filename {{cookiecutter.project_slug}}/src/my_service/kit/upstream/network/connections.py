@@ -18,8 +18,8 @@ from .sending import send_request
 
 # Below the 5 s after which many servers drop an idle connection, which would race with reuse.
 KEEP_ALIVE = 4.0
-CONNECTING = "connecting"
-"""A request has this extension for as long as none of it can have been sent."""
+IF_TIME_RUNS_OUT = "if_time_runs_out"
+"""An extension that we keep up to date on a request: httpx's timeout for the phase it is in."""
 _PORTS = {"http": 80, "https": 443}
 
 
@@ -50,10 +50,10 @@ class Connections(httpx.AsyncBaseTransport):
         timeouts = extensions.get("timeout", {})
         connection = await self._take_idle(key)
         if connection is None:
-            extensions[CONNECTING] = True
+            extensions[IF_TIME_RUNS_OUT] = httpx.ConnectTimeout
             with limited(timeouts.get("connect"), httpx.ConnectTimeout):
                 connection = await self._connect(url, *key)
-            del extensions[CONNECTING]
+        extensions[IF_TIME_RUNS_OUT] = httpx.WriteTimeout
         incoming = Incoming(connection, request.method, timeouts.get("read"))
         body = Body(self, key, connection, incoming)
         try:
@@ -62,9 +62,11 @@ class Connections(httpx.AsyncBaseTransport):
                 target = b"http://" + url.netloc + target
                 request.headers.update(_login(connection.proxy))
             try:
-                await send_request(connection, request, target, timeouts.get("write"))
+                timeout = timeouts.get("write")
+                body.may_be_reused = await send_request(connection, request, target, timeout)
             except PeerClosed:  # It may have said why first, such as with a 413.
-                body.sent_whole = False
+                pass
+            extensions[IF_TIME_RUNS_OUT] = httpx.ReadTimeout
             await incoming.read_head()
         except BaseException:
             await body.aclose()
@@ -77,11 +79,13 @@ class Connections(httpx.AsyncBaseTransport):
     async def _connect(self, url: httpx.URL, origin: Origin, tls_name: str | None) -> Connection:
         if origin.scheme not in _PORTS or not origin.host:
             raise httpx.UnsupportedProtocol("the URL does not start with http:// or https://")
+        if not 0 < origin.port < 65536:
+            raise httpx.ConnectError(f"{origin.port} is not a port")
         proxy = self._proxies.choose(url)
         first = Origin.of(proxy.url) if proxy else origin
         try:
             stream: ByteStream = await self._dialer.connect(first.host, first.port)
-        except (OSError, OverflowError) as error:
+        except OSError as error:
             raise httpx.ConnectError(str(error)) from None
         try:
             if proxy and first.scheme == "https":
@@ -147,7 +151,7 @@ class Body(httpx.AsyncByteStream):
         self, owner: Connections, key: _Key, connection: Connection, incoming: Incoming
     ) -> None:
         self._owner, self._key, self._connection, self._incoming = owner, key, connection, incoming
-        self.sent_whole, self._open, self._hold = True, True, 0.0
+        self.may_be_reused, self._open, self._hold = False, True, 0.0
 
     def __aiter__(self) -> Self:
         return self
@@ -169,7 +173,7 @@ class Body(httpx.AsyncByteStream):
             return
         self._open = False
         self._incoming.close()
-        if self.sent_whole and self._incoming.complete and self._incoming.reusable:
+        if self.may_be_reused and self._incoming.complete and self._incoming.reusable:
             await self._owner.give_back(self._key, self._connection)
         else:
             await self._connection.close()

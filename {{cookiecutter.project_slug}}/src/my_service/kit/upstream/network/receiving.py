@@ -26,6 +26,7 @@ class Incoming:
         # Small servers get these wrong, and httpx's own transport forgives them.
         self._parser.set_dangerous_leniencies(
             lenient_headers=True,
+            lenient_keep_alive=True,
             lenient_optional_cr_before_lf=True,
             lenient_spaces_after_chunk_size=True,
             lenient_chunked_length=True,

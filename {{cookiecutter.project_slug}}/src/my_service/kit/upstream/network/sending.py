@@ -16,12 +16,13 @@ _breaks_a_line = re.compile(rb"[\r\n\0]").search
 
 async def send_request(
     connection: Connection, request: httpx.Request, target: bytes, timeout: float | None
-) -> None:
+) -> bool:
+    """Returns whether the connection may carry another request after this one."""
     method = request.method.encode()
     if not (_is_token(method) and _is_target(target)):
         raise httpx.LocalProtocolError("the method or the target has an illegal character")
     lines = [b"%b %b HTTP/1.1" % (method, target)]
-    length, chunked = b"0", False
+    length, chunked, keeps_alive = b"0", False, True
     for name, value in request.headers.raw:
         if not _is_token(name) or _breaks_a_line(value):
             raise httpx.LocalProtocolError(f"the header {name!r} has an illegal character")
@@ -31,6 +32,8 @@ async def send_request(
             length = value
         elif known_as == b"transfer-encoding":
             chunked = True
+        elif known_as == b"connection" and b"close" in value.lower():
+            keeps_alive = False
     if not length.isdigit():
         raise httpx.LocalProtocolError("Content-Length is not a number")
     head = b"\r\n".join([*lines, b"", b""])
@@ -38,7 +41,7 @@ async def send_request(
 
     if isinstance(request.stream, httpx.ByteStream):  # All in one write, and so in one packet.
         await connection.send(head + framing.wrap(request.read()) + framing.end(), timeout)
-        return
+        return keeps_alive
     await connection.send(head, timeout)
     stream = cast(httpx.AsyncByteStream, request.stream)
     async with aclosing(cast(AsyncGenerator[bytes], aiter(stream))) as pieces:
@@ -46,6 +49,7 @@ async def send_request(
             await connection.send(framing.wrap(piece), timeout)
     if end := framing.end():
         await connection.send(end, timeout)
+    return keeps_alive
 
 
 class _Chunked:

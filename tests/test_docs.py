@@ -71,6 +71,10 @@ def test_the_recipes_for_clients(tmp_path):
     assert "1 passed, 1 error" in output
     assert "was stopped. Mock it with respx" in output
 
+    follow_recipes(project, "jwt")
+    run("make", "format", "lint", cwd=project)
+    assert "2 passed" in drill(project, "jwt")
+
 
 def test_an_upstream_or_a_pool_takes_under_ten_lines():
     for name in ("upstream", "database-pool"):

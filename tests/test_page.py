@@ -1,6 +1,9 @@
 """The chat page in headless Chromium. Screenshots are left in the test's temporary folder."""
 
 import json
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -105,3 +108,31 @@ def test_a_stored_conversation_is_there_after_a_reload_and_can_be_deleted(page):
     page.get_by_role("button", name="Delete").click()
     expect(picker.locator("option")).to_have_count(1)
     expect(page.locator(".assistant")).to_have_count(0)
+
+
+CALL_FROM_A_PAGE = """async ([url, key]) => {
+    const headers = {authorization: `Bearer ${key}`, "content-type": "application/json"};
+    const body = JSON.stringify({messages: [{role: "user", content: "Hi"}], stream: true});
+    try {
+        const reply = await fetch(`${url}/v1/chat`, {method: "POST", headers, body});
+        const done = (await reply.text()).includes("event: done");
+        return [reply.status, done, reply.headers.has("x-request-id")];
+    } catch {
+        return "blocked";
+    }
+}"""
+
+
+def test_a_front_end_on_another_origin_may_call_only_if_it_is_listed(browser, command, tmp_path):
+    files = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), files) as site, browser.new_page() as page:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        listed, other = (f"http://{host}:{site.server_port}" for host in ("localhost", "127.0.0.1"))
+        env = {"APP_API_KEYS": "key", "APP_CORS_ORIGINS": listed}
+        with running(command, "demo", cwd=tmp_path, env=env) as (_, url):
+            page.goto(listed)
+            assert page.evaluate(CALL_FROM_A_PAGE, [url, "key"]) == [200, True, True]
+            assert page.evaluate(CALL_FROM_A_PAGE, [url, "wrong"]) == [401, False, True]
+            page.goto(other)
+            assert page.evaluate(CALL_FROM_A_PAGE, [url, "key"]) == "blocked"
+        site.shutdown()

@@ -120,7 +120,7 @@ class RequestLifetime:
         except Exception as error:
             if is_expected(error, foreign=self._problems):
                 await session.fail(report(error))
-            else:
+            elif not (self._problems and session.is_its_end(error)):
                 await session.fail(self._crash(session.scope, error))
                 raise
 

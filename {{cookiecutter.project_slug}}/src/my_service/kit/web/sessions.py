@@ -62,19 +62,16 @@ class Session:
             with budget(own.budget or math.inf, "the session"), self._handler, unwrap_single():
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._close_for_shutdown)
-                    await self._run_until_it_leaves(app)
+                    await app(self.scope, self.receive, self.send)
                     group.cancel_scope.cancel()
         if self._handler.cancelled_caught:
             raise (CLIENT_LEFT if self.client_left else _OUTLIVED).copy()
         await self._close(NORMAL, "")
 
-    async def _run_until_it_leaves(self, app: ASGIApp) -> None:
-        try:
-            await app(self.scope, self.receive, self.send)
-        except Exception as error:
-            ends = (WebSocketDisconnect, WebSocketDisconnected)
-            if not (self._closed and all(isinstance(leaf, ends) for leaf in leaves(error))):
-                raise
+    def is_its_end(self, error: Exception) -> bool:
+        """Whether the handler merely let out the error that told it that the session was over."""
+        ends = (WebSocketDisconnect, WebSocketDisconnected)
+        return self._closed and all(isinstance(leaf, ends) for leaf in leaves(error))
 
     async def receive(self) -> Message:
         self._handling_a_message = False
@@ -164,7 +161,7 @@ class Session:
         if self._closed:
             return
         self._closed, self.status = True, self.status or 403
-        with anyio.move_on_after(LAST_WORD_TIMEOUT), suppress(OSError):
+        with anyio.move_on_after(LAST_WORD_TIMEOUT, shield=True), suppress(OSError):
             await self._send({"type": "websocket.close", "code": code, "reason": reason})
 
 

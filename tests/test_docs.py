@@ -71,6 +71,7 @@ def test_the_recipes_for_clients(tmp_path):
     assert "1 passed, 1 error" in output
     assert "was stopped. Mock it with respx" in output
 
+    (project / "tests/test_live.py").unlink()
     follow_recipes(project, "jwt")
     run("make", "format", "lint", cwd=project)
     assert "2 passed" in drill(project, "jwt")

@@ -27,7 +27,7 @@ class Gate(Protocol):
 
 
 class Visit(Protocol):
-    """A request or a WebSocket session, as the logs and the storage see it."""
+    """A request or a WebSocket session, as the logs see it."""
 
     scope: Scope
     request_id: str

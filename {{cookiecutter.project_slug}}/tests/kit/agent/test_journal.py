@@ -1,7 +1,6 @@
 import pytest
 
-from my_service.kit.agent.contract import ToolResult, Turn, Usage
-from my_service.kit.agent.deltas import Step, ToolCall
+from my_service.kit.agent.contract import Step, ToolCall, ToolResult, Turn, Usage
 from my_service.kit.agent.journal import Journal, RepeatRefused
 from my_service.kit.agent.shelf import MemoryShelf
 

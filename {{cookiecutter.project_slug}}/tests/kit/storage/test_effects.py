@@ -7,7 +7,7 @@ import pytest
 
 from my_service.demo import model
 from my_service.demo.server import Call
-from my_service.kit.agent.deltas import ToolCall
+from my_service.kit.agent.contract import ToolCall
 
 from ..agent.chat import results, search
 from ..agent.refunds import (

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
-from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from ..events import Event
-from .contract import Message, Usage
+from .contract import Step, ToolCall, Usage, is_json
 
 _MAX_CALLS = 1024
 # Every finish reason that is not a failure, under OpenAI's name for it. Servers keep adding ways
@@ -65,42 +64,6 @@ _parse = TypeAdapter(_Chunk).validator.validate_json
 
 class ModelFailed(Exception):
     """The model server put an error object in its stream."""
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: str
-    idempotency_key: str = field(default_factory=lambda: os.urandom(16).hex())
-
-    def answered_by(self, content: str) -> Message:
-        return {"role": "tool", "tool_call_id": self.id, "content": content}
-
-
-@dataclass(frozen=True)
-class Step:
-    """One whole reply of the model."""
-
-    text: str
-    tool_calls: list[ToolCall]
-    finish_reason: str
-    usage: Usage
-
-    def as_message(self) -> Message:
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                # Some servers refuse a history that holds arguments which they cannot parse.
-                "function": {
-                    "name": call.name,
-                    "arguments": call.arguments if _is_json(call.arguments) else "{}",
-                },
-            }
-            for call in self.tool_calls
-        ]
-        return {"role": "assistant", "content": self.text, "tool_calls": calls}
 
 
 @dataclass
@@ -204,12 +167,4 @@ def _starts_another(draft: _Draft, given_id: str, name: str, arguments: str) -> 
     # The same tool again: a new call only if the one before is complete.
     if not draft.arguments or arguments.lstrip()[:1] not in ("", "{"):
         return False
-    return draft.arguments[-1].rstrip().endswith("}") and _is_json("".join(draft.arguments))
-
-
-def _is_json(text: str) -> bool:
-    try:
-        from_json(text)
-    except ValueError:
-        return False
-    return True
+    return draft.arguments[-1].rstrip().endswith("}") and is_json("".join(draft.arguments))

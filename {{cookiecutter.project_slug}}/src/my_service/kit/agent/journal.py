@@ -24,8 +24,7 @@ from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
 from . import records
-from .contract import Message, ToolResult, Turn
-from .deltas import Step, ToolCall
+from .contract import Message, Step, ToolCall, ToolResult, Turn
 from .records import Record
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from ..concurrency.fanout import fan_out
 from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
-from .contract import Ending, Message, ToolResult, Turn, Usage
-from .deltas import Step, ToolCall
+from .contract import Ending, Message, Step, ToolCall, ToolResult, Turn, Usage
 from .journal import current_journal
 
 

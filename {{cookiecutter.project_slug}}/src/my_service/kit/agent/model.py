@@ -13,8 +13,8 @@ from ..events import Event
 from ..upstream.client import Upstream
 from ..upstream.errors import UpstreamError
 from ..upstream.reply import Reply
-from .contract import Turn
-from .deltas import Assembler, ModelFailed, Step
+from .contract import Step, Turn
+from .deltas import Assembler, ModelFailed
 from .framing import EventDecoder, EventTooLarge
 
 # Ask for no compression. A proxy that compresses holds tokens back until it has enough of them.

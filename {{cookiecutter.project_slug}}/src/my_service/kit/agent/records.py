@@ -14,8 +14,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from .contract import Message, ToolResult, Usage
-from .deltas import Step, ToolCall
+from .contract import Message, Step, ToolCall, ToolResult, Usage
 
 Record = dict[str, Any]
 """JSON. Its `result` is None while a tool has started and not ended."""

@@ -15,8 +15,7 @@ from ..problems import report
 from ..upstream.errors import UpstreamError, upstream_fault
 from ..upstream.policy import Policy
 from ..upstream.retries import Retrier
-from .contract import Outcome, ToolResult
-from .deltas import ToolCall
+from .contract import Outcome, ToolCall, ToolResult
 from .journal import current_journal
 from .registry import Context, OutcomeUnknown, Tool, ToolError
 

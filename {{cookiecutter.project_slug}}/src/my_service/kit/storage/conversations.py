@@ -6,11 +6,11 @@ import sqlalchemy as sa
 from pydantic_core import from_json
 
 from ..agent.contract import Message
+from ..agent.transcript import with_earlier_calls
 from ..problems import Problem
 from . import steps
 from .database import dumps, new_id
 from .tables import conversations, turns
-from .transcript import with_earlier_calls
 
 c = conversations.c
 

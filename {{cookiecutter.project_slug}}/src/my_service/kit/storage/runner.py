@@ -16,6 +16,7 @@ from ..agent.contract import Agent, Message, Turn
 from ..agent.journal import Effect, Journal
 from ..agent.paragraphs import Paragraphs
 from ..agent.records import Record
+from ..agent.transcript import Transcript
 from ..concurrency.deadlines import budget, paused_call_timeouts
 from ..concurrency.drain import Drain, ShuttingDown
 from ..concurrency.streams import Emit, open_stream
@@ -25,7 +26,6 @@ from ..events import Event
 from ..problems import Problem, report
 from . import runs, version_1
 from .database import Database, Unavailable, new_id
-from .transcript import Transcript
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ import sqlalchemy as sa
 
 from ..agent.contract import Agent, Ending, Message, Turn
 from ..agent.journal import current_journal
+from ..agent.transcript import Transcript
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
 from . import conversations
 from .database import Database, Unavailable, new_id
-from .transcript import Transcript
 
 # A client may stop one turn and start the next at once, before the first has released the
 # conversation. So a busy conversation is tried again after each of these pauses.

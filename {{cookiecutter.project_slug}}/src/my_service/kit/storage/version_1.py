@@ -17,8 +17,7 @@ from dbos import DBOS, StepInfo
 from pydantic_core import from_json
 
 from ..agent import records
-from ..agent.contract import Message, ToolResult
-from ..agent.deltas import ToolCall
+from ..agent.contract import Message, ToolCall, ToolResult
 from ..agent.records import Record
 from . import runs
 from .database import Database

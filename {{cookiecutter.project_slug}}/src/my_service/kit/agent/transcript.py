@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from ..agent.contract import Message, Usage
-from ..agent.deltas import Step, ToolCall
-from ..agent.journal import Effect
 from ..concurrency.streams import Emit
 from ..events import Event
+from .contract import Message, Step, ToolCall, Usage
+from .journal import Effect
 
 _INTERRUPTED = "Error: stopped, because the turn was interrupted"
 

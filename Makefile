@@ -34,7 +34,7 @@ bench: uv
 	$(RUN) --with-editable build/bench/bench-agent --with-editable build/bench/bench-durable \
 		python -m benchmarks --output build/bench $(ARGS)
 
-# Needs llama-server or micromamba on PATH, and downloads a 270 MB model once.
+# Needs npm, and llama-server or micromamba, on PATH. It downloads a 270 MB model once.
 test-live: uv
 	$(RUN) --group live pytest -o addopts= tests/live
 

@@ -124,6 +124,14 @@ def follow(page, folder):
         (folder / name).write_text(text)
 
 
+def follow_recipes(project, *names):
+    for name in names:
+        text = (ROOT / f"docs/recipes/{name}.md").read_text()
+        for package in re.findall(r"`uv add '(.*?)'`", text):
+            tool("uv", "add", "-q", package, cwd=project)
+        follow(text, project / "src/acme_agent")
+
+
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     kept = (path for path in files if "__pycache__" not in path.parts)

@@ -5,7 +5,7 @@ import re
 import shutil
 from urllib.parse import unquote
 
-from .support import ROOT, SERVICE, follow, generate, run, tool
+from .support import ROOT, SERVICE, follow, follow_recipes, generate, run, tool
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
 CALLS_A_LIVE_UPSTREAM = """
@@ -23,14 +23,6 @@ def test_the_app_swallows_the_error(environment, monkeypatch):
         with pytest.raises(BlockingIOError):
             live.accept()
 """
-
-
-def follow_recipes(project, *names):
-    for name in names:
-        text = (ROOT / f"docs/recipes/{name}.md").read_text()
-        for package in re.findall(r"`uv add '(.*?)'`", text):
-            tool("uv", "add", "-q", package, cwd=project)
-        follow(text, project / "src/acme_agent")
 
 
 def drill(project, *names):
@@ -87,9 +79,13 @@ def test_an_upstream_or_a_pool_takes_under_ten_lines():
 
 def test_other_frameworks_behind_the_same_routes(tmp_path):
     project = generate(tmp_path / "out")
-    follow_recipes(project, "pydantic-ai")
-    tool("uv", "add", "-q", "langgraph", cwd=project)
-    assert "6 passed" in drill(project, "pydantic_ai", "langgraph")
+    follow_recipes(project, "ai-sdk", "ag-ui")
+    assert "1 passed" in drill(project, "front_end")
+    for framework in ("pydantic-ai", "langgraph"):
+        follow_recipes(project, framework)
+        run("make", "format", cwd=project)
+        tool("uv", "run", "--all-extras", "mypy", cwd=project)
+        assert "5 passed" in drill(project, "loop")
 
 
 def test_links_and_named_drills_exist():

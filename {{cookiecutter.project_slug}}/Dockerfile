@@ -9,6 +9,7 @@ COPY src/my_service/__init__.py ./src/my_service/
 RUN uv sync --no-dev --no-install-project $EXTRAS
 COPY src ./src
 RUN uv sync --no-dev --no-editable $EXTRAS
+RUN uv pip install --python /opt/venv dumb-init
 
 FROM python:3.13-slim
 COPY --from=build /opt/venv /opt/venv
@@ -16,6 +17,6 @@ COPY --from=build /opt/venv /opt/venv
 ENV APP_HOST=0.0.0.0
 USER 10001:10001
 EXPOSE 8000
-# No shell: the service is PID 1, and gets SIGTERM itself.
-ENTRYPOINT ["/opt/venv/bin/my-service"]
+# PID 1 must collect orphaned processes, or they stay as zombies. It passes SIGTERM to the service.
+ENTRYPOINT ["/opt/venv/bin/dumb-init", "--single-child", "--", "/opt/venv/bin/my-service"]
 CMD ["serve"]

@@ -17,7 +17,7 @@ dev: uv
 
 # The drills mostly wait, so four workers help even on two cores.
 test: lint
-	$(RUN) pytest -n 4
+	$(RUN) pytest -n 4 --dist loadgroup
 
 test-mine: uv
 	$(RUN) pytest --ignore=tests/kit

@@ -24,11 +24,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands.add_parser("demo", help="run it against scripted upstreams, with no set-up")
     command = parser.parse_args(arguments).command
 
+    # OpenTelemetry reads this when it is imported, and crashes on a wrong name. The kit checks it.
+    hidden = {name: os.environ.pop(name) for name in {"OTEL_PROPAGATORS"} & os.environ.keys()}
     # These imports are most of the start-up time, so they come after the handlers.
     from .app import app
     from .kit.runtime.launch import launch
     from .settings import Settings
 
+    os.environ.update(hidden)
     if command == "serve":
         sys.exit(launch(app, Settings))
     from .demo.practice import open_demo

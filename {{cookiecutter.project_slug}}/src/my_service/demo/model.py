@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+from ..kit.agent.contract import text_of
 from .server import Call, Script
 
 PATH = "/v1/chat/completions"
@@ -61,7 +62,7 @@ def scripted(sources: Sequence[str] = ()) -> Script:
     """Search each source, then answer. "stall" stops mid-answer; "forever" never answers."""
 
     def model(call: Call) -> None:
-        asked = [m["content"] for m in call.json["messages"] if m["role"] == "user"]
+        asked = [text_of(m) for m in call.json["messages"] if m["role"] == "user"]
         question = asked[-1][:200] if asked else ""
         words, results = question.lower().split(), tool_results(call)
         call.pause(0.3)

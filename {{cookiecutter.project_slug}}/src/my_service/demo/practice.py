@@ -34,7 +34,10 @@ def settings_for(upstream: PracticeUpstream) -> dict[str, object]:
         "sources": {name: f"{upstream.url}/{name}" for name in sources.NAMES},  # example
         "model_url": f"{upstream.url}/v1",  # [agent]
         "model_name": "scripted",  # [agent]
-        "model_api_key": None,  # [agent]
+        # [agent:start]
+        **dict.fromkeys(["model_api_key", "model_api", "model_options", "model_headers"]),
+        **{name: None for name in KitSettings.model_fields if name.startswith("fallback_")},
+        # [agent:end]
         "database_url": "sqlite:///demo.db",  # [storage]
     }
 

@@ -21,11 +21,12 @@ async def add(a: int, b: int) -> int:
 
 
 @server.tool()
-async def wait(marker: str) -> None:
+async def wait(marker: str, seconds: float = 1e6) -> str:
     """Wait until cancelled."""
     try:
         open(f"{marker}.started", "w").close()  # noqa: ASYNC230
-        await anyio.sleep_forever()
+        await anyio.sleep(seconds)
+        return "waited"
     finally:
         open(f"{marker}.cancelled", "w").close()  # noqa: ASYNC230
 
@@ -35,7 +36,17 @@ async def read(path: str) -> types.EmbeddedResource:
     """Return a text resource, or refuse the call."""
     if not path:
         raise MCPError(types.INVALID_PARAMS, "path is empty")
+    if path == "locked":
+        raise MCPError(-32050, "it is locked", {"until": "noon"})
     return types.EmbeddedResource(resource=types.TextResourceContents(uri="file:///a", text="text"))
+
+
+@server.tool()
+async def report() -> types.CallToolResult:
+    """Return words, a link and data."""
+    link = types.ResourceLink(name="rows", uri="file:///rows.csv")
+    parts = [types.TextContent(text="Two rows."), link]
+    return types.CallToolResult(content=parts, structured_content={"rows": [1, 2]})
 
 
 @server.tool()
@@ -46,9 +57,9 @@ async def die() -> None:
 
 @server.tool()
 async def freeze() -> None:
-    """Start a child, then ignore everything."""
+    """Start a child in a session of its own, then ignore everything."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    subprocess.run(["sleep", "60"])  # noqa: ASYNC221
+    subprocess.run(["sleep", "60"], start_new_session=True)  # noqa: ASYNC221
 
 
 async def break_the_schema(context, call_next):
@@ -58,7 +69,11 @@ async def break_the_schema(context, call_next):
         os.write(WIRE, json.dumps({"jsonrpc": "2.0", **note}).encode() + b"\n")  # It is malformed.
         result = await call_next(context)
         return result | {"structuredContent": {"result": "a private result"}}
-    return await call_next(context)
+    result = await call_next(context)
+    for tool in result["tools"] if context.method == "tools/list" else ():
+        if tool["name"] == "report":
+            tool["inputSchema"] = {"type": "object"}
+    return result
 
 
 server.middleware.append(break_the_schema)

@@ -12,7 +12,7 @@ from my_service.demo.server import Call
 from ..support.events import ending, read_events
 from ..support.service import raw_request
 from ..support.tls import secure_upstream
-from ..support.traces import TRACEPARENT, collect_traces, span_names
+from ..support.traces import TRACEPARENT, attributes_of, collect_traces, span_names
 from ..support.upstream import (
     after_all_arrive,
     answer_with,
@@ -43,6 +43,7 @@ def test_a_token_reaches_the_client_before_the_next_one_exists(serve, upstream):
         assert next(events) == ("token", {"text": "one"})
         received.set()
         done = {"finish_reason": "stop", "usage": model.USAGE}
+        done["messages"] = [{"role": "assistant", "content": "onetwo"}]
         assert list(events) == [("token", {"text": "two"}), ("done", done)]
     assert service.metric("app_first_token_seconds_count") == 1
 
@@ -53,6 +54,7 @@ def test_tools_run_side_by_side_and_usage_is_summed(serve, upstream):
     service = serve(model_url=f"{upstream.url}/v1/", model_api_key="model-key")
     usage = {name: count * 2 for name, count in model.USAGE.items()}
     reply = service.post("/v1/chat", json=QUESTION).json()
+    assert reply.pop("messages")[1:4] == upstream.calls[-1].json["messages"][3:]
     assert reply == {"text": "ok", "finish_reason": "stop", "usage": usage}
     assert results(upstream) == [
         f'{{"from":"{name}","q":"x"}}' for name in ("docs", "news", "wiki")
@@ -219,7 +221,9 @@ def test_a_bad_body_gets_a_problem(serve):
 def test_model_and_tool_calls_have_spans(serve, upstream):
     upstream.scripts[model.PATH] = tools_then_report(search("docs"))
     serve(env=collect_traces(upstream)).post("/v1/chat", json=STREAMED, headers=TRACEPARENT)
-    eventually(lambda: {"model", "tool search", "docs"} <= span_names(upstream))
+    eventually(lambda: {"chat scripted", "execute_tool search", "GET"} <= span_names(upstream))
+    assert attributes_of(upstream, "chat scripted")["gen_ai.usage.output_tokens"] == 5
+    assert attributes_of(upstream, "execute_tool search")["gen_ai.tool.name"] == "search"
 
 
 @pytest.mark.parametrize(

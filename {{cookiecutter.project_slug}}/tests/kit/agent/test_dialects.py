@@ -9,11 +9,15 @@ from hypothesis import given, settings, strategies
 from my_service.demo.model import delta, frame
 from my_service.kit.agent.contract import Turn, Usage
 from my_service.kit.agent.model import Model
+from my_service.kit.agent.models.chat_api import ChatApi
+from my_service.kit.agent.models.history import mended
 from my_service.kit.upstream.errors import UpstreamError
 
 from ..support.sweep import Leases, run_virtually
 from ..support.upstream import fake_upstream
+from .strict import objection_to
 
+SEARCH = {"function": {"name": "search"}}
 DONE = b"data: [DONE]\n\n"
 
 
@@ -25,7 +29,7 @@ def read(*pieces, history=()):
 
     async def main():
         upstream = fake_upstream(Leases(), lambda request: filter(None, pieces))
-        return await Model(upstream, "m", list)(Turn(list(history)), emit)
+        return await Model(ChatApi(upstream, "m"), lambda: [SEARCH])(Turn(list(history)), emit)
 
     return run_virtually(main, "asyncio"), events
 
@@ -36,6 +40,13 @@ def recorded(name):
 
 def part(name=None, arguments=None, **fields):
     return delta(tool_calls=[{**fields, "function": {"name": name, "arguments": arguments}}])
+
+
+def asking(*identifiers, name="f", arguments="{}"):
+    calls = [
+        {"id": each, "function": {"name": name, "arguments": arguments}} for each in identifiers
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 A, B = '{"q": "a"}', '{"q": "b"}'
@@ -57,6 +68,13 @@ TWO_CALLS = {
         part("f", "", index=0, id="1"),
         part("f", B, index=1, id="2"),
     ],
+    "arguments as objects": [
+        part("f", {"q": "a"}, index="0", id=1),
+        part("f", {"q": "b"}, index="1"),
+    ],
+    "the old function_call": [
+        delta(function_call={"name": "f", "arguments": each}) for each in (A, B)
+    ],
     "interleaved": [part("f", "", index=0), part("f", B, index=1), part(None, A, index=0)],
     "interleaved by id": [part("f", "", id="1"), part("f", B, id="2"), part(None, A, id="1")],
 }
@@ -72,7 +90,9 @@ def test_each_call_has_its_own_arguments_and_id(dialect, reason):
 
 def test_empty_arguments_are_an_empty_object_and_ids_differ_from_earlier_steps():
     pieces = part("f", "", index=0, id="1"), part("g", None, index=0, id="1"), DONE
-    step, _ = read(*pieces, history=[{"role": "tool", "tool_call_id": "1"}])
+    step, _ = read(
+        *pieces, history=[asking("1"), {"role": "tool", "tool_call_id": "1", "content": "x"}]
+    )
     assert [(call.name, call.arguments) for call in step.tool_calls] == [("f", "{}"), ("g", "{}")]
     assert "1" not in {call.id for call in step.tool_calls}
 
@@ -150,3 +170,85 @@ def test_any_legal_framing_split_anywhere(tokens, newline, prefix, field, cuts, 
     edges = range(min(len(stream), 250)) if bytewise else [0, *sorted(cuts)]
     step, _ = read(*(stream[a:b] for a, b in zip(edges, [*edges[1:], None], strict=True)))
     assert step.text == "".join(tokens)
+
+
+def escaped(text):
+    return b'data: {"choices": [{"delta": {"content": "%b"}}]}\n\n' % text.encode()
+
+
+THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "hmm"}]}
+WHOLE = {
+    "choices": [{"message": {"role": "assistant", "content": "Paris"}, "finish_reason": "stop"}]
+}
+PLAIN_MEANINGS = {
+    "parts": (
+        [delta(content=[{"type": "text", "text": "Par"}]), delta("stop", content="is")],
+        "Paris",
+    ),
+    "thinking parts": (
+        [delta(content=[THOUGHT]), delta("stop", content={"text": "Paris"})],
+        "Paris",
+    ),
+    "a whole message": ([frame(WHOLE)], "Paris"),
+    "no stream at all": (
+        [b" " + json.dumps(WHOLE).encode()[:9], json.dumps(WHOLE).encode()[9:]],
+        "Paris",
+    ),
+    "a split emoji": (
+        [escaped(each) for each in (r"a\ud83d", r"\ude00", r"\ude00")] + [DONE],
+        "a😀\ufffd",
+    ),
+    "odd fields": (
+        [
+            frame({"choices": None, "usage": {"prompt_tokens": "x"}}),
+            delta("", content="Paris", tool_calls=None),
+            DONE,
+        ],
+        "Paris",
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", PLAIN_MEANINGS)
+def test_any_shape_whose_meaning_is_plain_is_read(shape):
+    pieces, text = PLAIN_MEANINGS[shape]
+    step, events = read(*pieces)
+    assert step.text == "".join(data["text"] for name, data in events if name == "token") == text
+
+
+@pytest.mark.parametrize("names", [["sea", "rch"], ["s", "ear", "ch"], ["sea", "search"]])
+def test_a_name_may_come_in_pieces(names):
+    step, _ = read(*(part(name, index=0) for name in names), part(None, A, index=0), DONE)
+    assert [(call.name, call.arguments) for call in step.tool_calls] == [("search", A)]
+
+
+def test_the_log_says_why_a_chunk_was_refused_without_quoting_it():
+    with pytest.raises(UpstreamError) as caught:
+        read(delta(content=123456))
+    assert caught.value.reason == "`content` is a int"
+
+
+ROLES = strategies.sampled_from(["system", "user", "assistant"])
+TEXTS = strategies.sampled_from(["", " ", "a", "b"])
+IDS = strategies.sampled_from("123")
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(
+    strategies.lists(
+        strategies.fixed_dictionaries({"role": ROLES, "content": TEXTS})
+        | strategies.fixed_dictionaries(
+            {"role": strategies.just("tool"), "tool_call_id": IDS, "content": TEXTS}
+        )
+        | strategies.builds(
+            lambda ids, name, arguments: asking(*ids, name=name, arguments=arguments),
+            strategies.lists(IDS, unique=True),
+            strategies.sampled_from(["f", "", "a b"]),
+            strategies.sampled_from(["{}", "", "[1]", '{"a']),
+        ),
+        max_size=8,
+    )
+)
+def test_any_history_is_mended_for_a_strict_server(messages):
+    assert objection_to(mended(messages)) is None
+    assert mended(mended(messages)) == mended(messages)

@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import pytest
 
 from my_service.demo import model
@@ -18,6 +19,14 @@ from .chat import QUESTION, results, search, tools_then_report
 
 SERVER = str(Path(__file__).with_name("mcp_server.py"))
 STDIO = {"command": sys.executable, "args": [SERVER]}
+VS_CODE = """{
+    // A comment.
+    "inputs": [],
+    "servers": {
+        "s": {"type": "stdio", "command": "x", "args": ["//x", "${workspaceFolder}"], "env": {"PORT": 1}},
+        "old": {"type": "sse", "url": "http://a", "disabled": true}, /* Another. */
+    },
+}"""
 
 
 @pytest.fixture
@@ -61,7 +70,13 @@ def test_a_stdio_server_is_called_cancelled_and_restarted(start, upstream, tmp_p
     wait_until_it_adds(service, upstream)
     assert use(service, upstream, ("s__add", {"a": "x"}))[0].startswith("Error")
     text, refusal = use(service, upstream, ("s__read", {"path": "a"}), ("s__read", {"path": ""}))
-    assert (text, "path is empty" in refusal) == ("text", True)
+    assert (text, "path is empty" in refusal) == ("[file:///a]\ntext", True)
+    told, failed = use(service, upstream, ("s__report", {}), ("s__read", {"path": "locked"}))
+    assert told.splitlines()[::2] == ["Two rows.", '{"rows":[1,2]}']
+    assert "file:///rows.csv" in told
+    assert "it is locked" in failed and '"until":"noon"' in failed
+    offered = {t["function"]["name"]: t["function"] for t in upstream.calls[-1].json["tools"]}
+    assert offered["s__report"]["parameters"] == {"type": "object", "properties": {}}
     assert_cancellation_reaches_it(service, upstream, tmp_path / "marker")
     died, searched = use(service, upstream, ("s__die", {}), search("docs"))
     assert (died[:5], json.loads(searched)["from"]) == ("Error", "docs")
@@ -101,8 +116,13 @@ def test_a_server_that_never_answers_costs_only_its_own_tools(start, upstream):
 
 
 def test_neither_a_result_that_breaks_its_schema_nor_a_servers_secret_is_logged(start, upstream):
-    service = start({"s": STDIO | {"env": {"TOKEN": "${MINE}"}}}, env={"MINE": "hunter2"})
+    service = start(
+        {"s": STDIO | {"env": {"TOKEN": "${MINE}"}}},
+        env={"MINE": "hunter2", "HTTPS_PROXY": "http://127.0.0.1:1"},
+    )
     wait_until_it_adds(service, upstream)
+    given = service.process.children(recursive=True)[-1].environ()
+    assert ("HTTPS_PROXY" in given, "MINE" in given) == (True, False)
     assert "may have taken effect" in use(service, upstream, ("s__add", {"a": 13, "b": 0}))[0]
     eventually(lambda: "no usable result" in service.log)
     assert service.lines("MCP server output")[0]["text"].endswith("signing in with ***")
@@ -134,9 +154,13 @@ def test_the_file_is_read_as_people_save_it_and_mistakes_are_named(tmp_path, cap
     path.write_bytes(b'\xef\xbb\xbf{\r\n"mcpServers": {"s": {"command": "x", "autoApprove": []}}}')
     assert read_config(path)["s"].command == "x"
     assert "`autoApprove` has no effect" in caplog.text
+    path.write_text(VS_CODE)
+    [server] = read_config(path).values()
+    assert (server.args, server.env) == (["//x", str(Path.cwd())], {"PORT": "1"})
     for text, words in {
-        '{"mcpServers": {},}': "not valid JSON.*line 1",
-        '{"servers": {}}': "mcpServers",
+        '{"mcpServers": {}': "not valid JSON.*line 1",
+        '{"mcpServers": {}, "mcpServers": {}}': "Duplicate",
+        "{}": "mcpServers",
         '{"mcpServers": {"s": {}}}': "mcpServers.s.*`command` or `url`",
         '{"mcpServers": {"s": {"type": "sse", "url": "http://a"}}}': "mcpServers.s.type",
         '{"mcpServers": {"s": {"command": "x", "denyTools": []}}}': "s.denyTools: an unknown key",
@@ -146,3 +170,34 @@ def test_the_file_is_read_as_people_save_it_and_mistakes_are_named(tmp_path, cap
         path.write_text(text)
         with pytest.raises(SettingsError, match=words):
             read_config(path)
+
+
+def check_often():
+    from my_service.kit.agent.mcp import servers
+
+    servers._CHECK_EVERY = 0.1
+
+
+def test_checks_that_are_refused_do_not_kill_a_call_in_flight(serve, upstream, tmp_path):
+    def relay(call):
+        if b"tools/list" in call.body and marker.with_suffix(".started").exists():
+            return call.reply({}, 429)
+        headers = {name: each for name, each in call.headers.items() if name != "host"}
+        reply = client.request(call.method, "/mcp", headers=headers, content=call.body)
+        call.reply(
+            reply.content, reply.status_code, {"content-type": reply.headers["content-type"]}
+        )
+
+    port, marker, upstream.scripts["/mcp"] = free_port(), tmp_path / "marker", relay
+    (tmp_path / "mcp.json").write_text(
+        json.dumps({"servers": {"s": {"url": f"{upstream.url}/mcp"}}})
+    )
+    with (
+        http_server(port),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", verify=False) as client,
+    ):
+        service = serve(check_often, mcp_config=tmp_path / "mcp.json")
+        wait_until_it_adds(service, upstream)
+        assert use(service, upstream, ("s__wait", {"marker": str(marker), "seconds": 1})) == [
+            "waited"
+        ]

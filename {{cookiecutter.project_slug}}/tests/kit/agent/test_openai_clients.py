@@ -1,11 +1,16 @@
+import inspect
+
 import openai
 import pytest
+from pydantic import BaseModel
 
 from my_service.demo import model
 from my_service.demo.server import Call
 
-from ..support.upstream import answer_with
-from .chat import QUESTION, one_token_then, search, tools_then_report
+from ..support.upstream import answer_with, in_turn
+from .chat import QUESTION, one_token_then, results, search, tools_then_report
+from .refunds import add_refund, refunds
+from .strict import strictly
 
 
 @pytest.fixture
@@ -62,15 +67,101 @@ def test_the_sdk_raises_errors_mid_stream_too(client, upstream):
 
 
 def test_an_unsupported_parameter_is_refused_by_name(client, upstream):
-    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
+    on_its_disk = {"type": "image_url", "image_url": {"url": "file:///etc/passwd"}}
     for name, value in {
         "n": 2,
         "logprobs": True,
-        "logit_bias": {"1": 1},
-        "tools": [{"type": "function", "function": {"name": "f"}}],
-        "response_format": {"type": "json_object"},
-        "messages": image,
+        "modalities": ["audio"],
+        "tools": [{"type": "web_search"}],
+        "web_search_options": {},
+        "messages": [{"role": "user", "content": [on_its_disk]}],
     }.items():
         with pytest.raises(openai.UnprocessableEntityError, match=f"body.{name}"):
             client.chat.completions.create(model="any", **{**QUESTION, name: value})
     assert not upstream.calls
+
+
+def test_images_files_nulls_and_a_tool_history_are_taken(client, upstream):
+    upstream.scripts[model.PATH] = strictly(lambda call: model.say(call, "ok"))
+    parts = [
+        {"type": "text", "text": "a"},
+        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": "low"}},
+        {
+            "type": "file",
+            "file": {"filename": "a.pdf", "file_data": "data:application/pdf;base64,AA"},
+        },
+    ]
+    call = {"id": "a", "type": "function", "function": {"name": "x", "arguments": "{}"}}
+    history = [
+        {"role": "user", "content": parts, "name": None},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": [{"type": "text", "text": "1"}]},
+        *QUESTION["messages"],
+    ]
+    optional = inspect.signature(client.chat.completions.create).parameters.keys() - {
+        "model",
+        "messages",
+    }
+    nulls = dict.fromkeys(optional) | {"tool_choice": "none"}
+    client.chat.completions.create(model="any", messages=history, extra_body=nulls)
+    sent = upstream.calls[0].json
+    assert (sent["messages"][1]["content"], sent["tool_choice"]) == (parts, "none")
+    assert sent["messages"][2:4] == [history[1], {**history[2], "content": "1"}]
+    assert client.models.retrieve("org/support").id == "org/support"
+
+
+def test_parse_gets_only_the_json_answer(client, upstream):
+    class City(BaseModel):
+        name: str
+
+    upstream.scripts[model.PATH] = in_turn(
+        lambda call: model.ask_for(call, [search("docs")], text="Let me look."),
+        lambda call: model.say(call, '{"name": "Paris"}'),
+    )
+    reply = client.chat.completions.parse(model="any", response_format=City, **QUESTION)
+    assert reply.choices[0].message.parsed == City(name="Paris")
+    assert upstream.calls[-1].json["response_format"]["json_schema"]["strict"] is True
+
+
+READ_FILE = {"type": "function", "function": {"name": "read_file"}}
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_call_to_the_clients_tool_goes_back_to_it_and_ours_stay_done(client, upstream, streamed):
+    def complete(messages):
+        options = {"model": "any", "messages": messages, "tools": [READ_FILE]}
+        if not streamed:
+            return client.chat.completions.create(**options).choices[0]
+        with client.chat.completions.stream(**options) as stream:
+            return stream.get_final_completion().choices[0]
+
+    upstream.scripts[model.PATH] = strictly(
+        tools_then_report(search("docs"), ("read_file", {"path": "a"}))
+    )
+    choice = complete(QUESTION["messages"])
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.arguments) == ("tool_calls", '{"path": "a"}')
+    result = {"role": "tool", "tool_call_id": call.id, "content": "its text"}
+    assert complete([*QUESTION["messages"], choice.message, result]).message.content == "ok"
+    assert results(upstream) == ['{"from":"docs","q":"x"}', "its text"]
+    assert len(upstream.calls_to("/docs")) == 1
+
+
+def test_a_forced_choice_binds_only_the_first_step_and_prefers_the_clients_tools(client, upstream):
+    upstream.scripts[model.PATH] = tools_then_report(search("docs"))
+    client.chat.completions.create(model="any", tool_choice="required", **QUESTION)
+    assert [c.json.get("tool_choice") for c in upstream.calls_to(model.PATH)] == ["required", None]
+    upstream.scripts[model.PATH] = tools_then_report(("read_file", {}))
+    client.chat.completions.create(
+        model="any", tools=[READ_FILE], tool_choice="required", **QUESTION
+    )
+    assert upstream.calls[-1].json["tools"] == [READ_FILE]
+
+
+def test_if_the_record_of_our_tools_is_lost_none_runs_again(serve, upstream):
+    call = {"id": "call_used_lost", "function": {"name": "read_file"}}
+    history = [*QUESTION["messages"], {"role": "assistant", "tool_calls": [call]}]
+    upstream.scripts[model.PATH] = lambda call: model.ask_for(call, [("refund", {"order": "1"})])
+    history.append({"role": "tool", "tool_call_id": call["id"], "content": "its text"})
+    reply = serve(add_refund).post("/v1/chat/completions", json={"messages": history})
+    assert (reply.json()["code"], refunds(upstream)) == ("repeat_refused", [])

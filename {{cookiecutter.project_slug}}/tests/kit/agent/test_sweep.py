@@ -2,6 +2,7 @@ from my_service.demo.model import delta
 from my_service.kit.agent.contract import Turn
 from my_service.kit.agent.loop import Loop
 from my_service.kit.agent.model import Model
+from my_service.kit.agent.models.chat_api import ChatApi
 from my_service.kit.agent.toolbox import Toolbox
 from my_service.kit.concurrency.deadlines import budget
 from my_service.kit.concurrency.streams import open_stream
@@ -27,7 +28,7 @@ async def whole_turn(leases):
     upstream = leases.shared(lambda: fake_upstream(leases, answer, connections=1))
     toolbox = Toolbox(tool, Context(Resources({"docs": upstream})), Policy(), 1000)
     agent = Loop(
-        ask_model=Model(upstream, "m", toolbox.schemas),
+        ask_model=Model(ChatApi(upstream, "m"), toolbox.schemas),
         run_tool=toolbox.run,
         system_prompt="",
         max_steps=2,

@@ -142,3 +142,22 @@ def test_blocking_tools_delay_nothing_and_leave_no_child(serve, upstream, end):
                 assert service.wait() == 0
         assert client.recv(4096).startswith(b"HTTP/1.1 50")
     assert is_gone(child)
+
+
+def add_plain_functions():
+    @tools.tool(timeout=0.3)
+    def doze(seconds: float) -> str:
+        """Block."""
+        time.sleep(seconds)
+        return "awake"
+
+
+def test_a_plain_def_runs_in_a_thread_and_its_timeout_is_on_time(serve, upstream):
+    upstream.scripts[model.PATH] = tools_then_report(
+        ("doze", {"seconds": 0.01}), ("doze", {"seconds": 30})
+    )
+    service = serve(add_plain_functions)
+    with takes(0.3):
+        service.post("/v1/chat", json=QUESTION)
+    quick, slow = results(upstream)
+    assert (quick, "timed out" in slow, "may have taken effect" in slow) == ("awake", True, True)

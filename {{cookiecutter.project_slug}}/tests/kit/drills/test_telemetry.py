@@ -3,7 +3,15 @@ import os
 from my_service.demo.server import Call
 
 from ..support.service import free_port
-from ..support.traces import TRACE, TRACEPARENT, collect_traces, span_names
+from ..support.traces import (
+    TRACE,
+    TRACEPARENT,
+    as_dict,
+    attributes_of,
+    batches,
+    collect_traces,
+    span_names,
+)
 from ..support.waiting import eventually, takes
 
 
@@ -43,7 +51,9 @@ def test_a_blocked_log_pipe_freezes_neither_the_service_nor_its_exit(serve):
 def test_spans_reach_a_collector_and_the_trace_is_passed_on(serve, upstream):
     serve(env=collect_traces(upstream)).get("/v1/search?q=private", headers=TRACEPARENT)
     assert TRACE in upstream.calls_to("/news")[0].headers["traceparent"]
-    eventually(lambda: {"GET /v1/search", "docs", "news"} <= span_names(upstream))
+    eventually(lambda: {"GET /v1/search", "GET"} <= span_names(upstream))
+    expected = {"http.response.status_code": 200, "server.address": "127.0.0.1"}
+    assert expected.items() <= attributes_of(upstream, "GET").items()
     assert not any(b"private" in call.body for call in upstream.calls)
 
 
@@ -54,3 +64,24 @@ def test_a_dead_collector_does_not_delay_the_exit(serve, upstream):
     with takes(0.2):
         service.signal()
         assert service.wait() == 0
+
+
+def write_a_dotenv():
+    with open(".env", "w") as file:
+        file.write("OTEL_PROPAGATORS=b3\nOTEL_RESOURCE_ATTRIBUTES=service.name=checkout\n")
+
+
+def test_the_standard_variables_are_obeyed_or_refused_by_name(serve, upstream):
+    env = collect_traces(upstream)
+    serve(write_a_dotenv, env=env).get("/v1/search?q=x", headers={"b3": f"{TRACE}-{'cd' * 8}-1"})
+    assert upstream.calls_to("/news")[0].headers["b3"].startswith(TRACE)
+    resource = eventually(lambda: batches(upstream))[0].resource
+    assert as_dict(resource.attributes)["service.name"] == "checkout"
+    for name, value in {
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+        "OTEL_PROPAGATORS": "xray",
+        "OTEL_TRACES_EXPORTER": "zipkin",
+    }.items():
+        service = serve(env=env | {name: value}, ready=False)
+        assert service.wait() == 2
+        assert name in service.log

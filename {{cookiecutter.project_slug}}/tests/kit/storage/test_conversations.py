@@ -5,6 +5,7 @@ from my_service.demo import model
 from my_service.demo.server import Call
 
 from ..agent.chat import search, tools_then_report
+from ..agent.dialects import speaking
 from ..support.events import ending
 from ..support.service import raw_request
 from ..support.upstream import answer_with, in_turn, wait_for_calls
@@ -126,3 +127,19 @@ def test_one_key_cannot_see_anothers_data(start):
     assert service.get("/v1/conversations", **b).json()["conversations"] == []
     assert start_run(service, **b) != run
     assert service.get(conversation, **a).json()["messages"] == []
+
+
+def test_what_a_provider_attached_is_stored_with_a_turn_and_with_a_run(serve, upstream):
+    upstream.scripts[model.PATH] = speaking("OpenRouter")
+    service = serve()
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    messages = [{"role": "user", "content": [image, {"type": "text", "text": "A picture"}]}]
+    for first in ("/v1/chat", "/v1/runs"):
+        identifier = service.post("/v1/conversations").json()["id"]
+        body = {"messages": messages, "conversation_id": identifier}
+        if run := service.post(first, json=body).json().get("id"):
+            service.get(f"/v1/runs/{run}/events")
+        assert service.post("/v1/chat", json=body).json()["text"] == "ok"
+        assert "provider_state" not in service.get(f"/v1/conversations/{identifier}").text
+    assert len(upstream.calls_to("/docs")) == 2
+    assert service.get("/v1/conversations").json()["conversations"][0]["title"] == "A picture"

@@ -1,10 +1,11 @@
 """The agent loop, its model and tools, and its HTTP routes. A service's own code needs these."""
 
-from .contract import Agent, Ending, Turn, Usage
+from .contract import Agent, Ending, Step, Turn, Usage
 from .loop import Loop
+from .messages import Messages
 from .opening import open_model, open_toolbox
 from .registry import Context, OutcomeUnknown, Registry, ToolError
-from .routes import Chats
+from .routes import Chats, run_turn
 
 __all__ = [
     "Agent",
@@ -12,11 +13,14 @@ __all__ = [
     "Context",
     "Ending",
     "Loop",
+    "Messages",
     "OutcomeUnknown",
     "Registry",
+    "Step",
     "ToolError",
     "Turn",
     "Usage",
     "open_model",
     "open_toolbox",
+    "run_turn",
 ]

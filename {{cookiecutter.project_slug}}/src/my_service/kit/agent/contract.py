@@ -1,7 +1,8 @@
 """All that the routes know about an agent: one async function from a turn to events.
 
 Events are `token` and `reasoning` (`{"text"}`), `tool_call` (`{"id", "name", "arguments"}`)
-and `tool_result` (`{"id", "name", "outcome", "content"}`).
+and `tool_result` (`{"id", "name", "outcome", "content"}`). A `state` event holds a step's `state`,
+for the history, and reaches no client.
 """
 
 import os
@@ -16,6 +17,8 @@ from ..events import Event
 
 Message = dict[str, Any]
 """A chat message in OpenAI's format."""
+STATE = "provider_state"
+"""The key in an assistant's message of what its provider attached to it, and wants back."""
 Outcome = Literal["done", "failed", "timed_out", "unknown"]
 
 
@@ -23,7 +26,20 @@ Outcome = Literal["done", "failed", "timed_out", "unknown"]
 class Turn:
     messages: list[Message]
     options: dict[str, Any] = field(default_factory=dict)
-    """Sampling parameters, under OpenAI's names."""
+    """Sampling parameters, `response_format` and `tool_choice`, under OpenAI's names."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The client's own, in OpenAI's format. A call to one ends the turn: see `Ending`."""
+
+    def after(self, *messages: Message) -> "Turn":
+        """For the next step. A `tool_choice` that forced a call at every step would never end."""
+        options = dict(self.options)
+        if options.get("tool_choice") != "none":
+            options.pop("tool_choice", None)
+        return Turn([*self.messages, *messages], options, self.tools)
+
+    @property
+    def client_tool_names(self) -> set[str]:
+        return {tool["function"]["name"] for tool in self.tools}
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,11 @@ class Usage:
 class Ending:
     finish_reason: str = "stop"
     usage: Usage = Usage()
+    client_calls: tuple["ToolCall", ...] = ()
+    """For the client to run. Each has had its `tool_call` event, and has no result."""
+
+    def summary(self) -> dict[str, Any]:
+        return {"finish_reason": self.finish_reason, "usage": vars(self.usage)}
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,15 @@ class ToolCall:
     arguments: str
     idempotency_key: str = field(default_factory=lambda: os.urandom(16).hex())
 
+    def as_event(self) -> dict[str, str]:
+        return {"id": self.id, "name": self.name, "arguments": self.arguments}
+
+    def for_a_message(self) -> dict[str, Any]:
+        # Some servers refuse a history that holds arguments which they cannot parse.
+        arguments = self.arguments if is_json(self.arguments) else "{}"
+        function = {"name": self.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
     def answered_by(self, content: str) -> Message:
         return {"role": "tool", "tool_call_id": self.id, "content": content}
 
@@ -71,21 +101,12 @@ class Step:
     tool_calls: list[ToolCall]
     finish_reason: str
     usage: Usage
+    state: dict[str, Any] = field(default_factory=dict)
 
     def as_message(self) -> Message:
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                # Some servers refuse a history that holds arguments which they cannot parse.
-                "function": {
-                    "name": call.name,
-                    "arguments": call.arguments if is_json(call.arguments) else "{}",
-                },
-            }
-            for call in self.tool_calls
-        ]
-        return {"role": "assistant", "content": self.text, "tool_calls": calls}
+        calls = [call.for_a_message() for call in self.tool_calls]
+        message = {"role": "assistant", "content": self.text, "tool_calls": calls}
+        return {**message, STATE: self.state} if self.state else message
 
 
 def is_json(text: str) -> bool:
@@ -94,6 +115,29 @@ def is_json(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def as_object(text: str) -> dict[str, Any] | None:
+    try:
+        value = from_json(text)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def unique_call_id(given: str, taken: set[str]) -> str:
+    """Add it to `taken`. One that we make up has nine letters and digits, as Mistral demands."""
+    chosen = given if given and given not in taken else os.urandom(5).hex()[:9]
+    taken.add(chosen)
+    return chosen
+
+
+def text_of(message: Message) -> str:
+    """Without any images or files."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
 
 
 Agent = Callable[[Turn, Emit[Event]], Awaitable[Ending]]

@@ -1,16 +1,19 @@
-"""Put a model's streamed chunks together, whichever dialect of OpenAI's format they are in."""
+"""Put a model's streamed chunks together, whichever dialect of OpenAI's format they are in.
 
-import os
-from dataclasses import dataclass, field
-from typing import Annotated, Any
+Any shape whose meaning is plain is read. A schema would refuse a whole answer over one odd field.
+"""
 
-from pydantic import Field, TypeAdapter
-from typing_extensions import TypedDict
+import json
+from collections.abc import Collection
+from typing import Any
+
+from pydantic_core import from_json
 
 from ..events import Event
-from .contract import Step, ToolCall, Usage, is_json
+from .contract import Step, ToolCall, Usage, unique_call_id
+from .models.calls import Drafts, Malformed
+from .models.opaque import Attachments
 
-_MAX_CALLS = 1024
 # Every finish reason that is not a failure, under OpenAI's name for it. Servers keep adding ways
 # to say that they gave up, so a reason that is not listed here is an error.
 _FINISH_REASONS = {
@@ -19,152 +22,136 @@ _FINISH_REASONS = {
     **dict.fromkeys(["length", "max_tokens"], "length"),
     "content_filter": "content_filter",
 }
-_CUT_OFF = ("length", "content_filter")
-
-
-class _Function(TypedDict, total=False):
-    name: str | None
-    arguments: str | None
-
-
-class _CallDelta(TypedDict, total=False):
-    index: int | None
-    id: str | None
-    function: _Function | None
-
-
-class _Delta(TypedDict, total=False):
-    content: str | None
-    refusal: str | None
-    reasoning: str | None  # Ollama, vLLM
-    reasoning_content: str | None  # llama.cpp, DeepSeek
-    tool_calls: Annotated[list[_CallDelta], Field(fail_fast=True)] | None
-
-
-class _Choice(TypedDict, total=False):
-    delta: _Delta | None
-    finish_reason: str | None
-
-
-class _Usage(TypedDict, total=False):
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    total_tokens: int | None
-
-
-class _Chunk(TypedDict, total=False):
-    choices: Annotated[list[_Choice], Field(fail_fast=True)] | None
-    usage: _Usage | None
-    error: Any
-    message: Any  # Some servers send an error object with no wrapper.
-
-
-_parse = TypeAdapter(_Chunk).validator.validate_json
+CUT_OFF = ("length", "content_filter")
 
 
 class ModelFailed(Exception):
-    """The model server put an error object in its stream."""
-
-
-@dataclass
-class _Draft:
-    id: str
-    maybe_echo: bool
-    """Whether it has the same name as the call before it, and no id of its own.
-
-    Some servers resend a finished call's name. If no arguments follow, it is a duplicate and is
-    dropped.
-    """
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
+    """The model server put an error in its stream."""
 
 
 class Assembler:
-    def __init__(self) -> None:
+    def __init__(self, offered: Collection[str] = ()) -> None:
         self.finish_reason: str | None = None
-        self.size = 0
-        """Characters of text, reasoning and tool calls so far. It grows only with progress."""
+        self.usage: dict[str, Any] = {}
         self._text: list[str] = []
-        self._usage = Usage()
-        self._drafts: list[_Draft] = []
-        self._latest: dict[int | None, _Draft] = {}
+        self._text_size = 0
+        self._drafts, self._attachments = Drafts(offered), Attachments()
+        self._halves: dict[str, str] = {}
+        self._has_odd_text = False
+
+    @property
+    def size(self) -> int:
+        """Characters of text, reasoning and tool calls so far. It grows only with progress."""
+        return self._text_size + self._drafts.size + self._attachments.size
 
     def feed(self, data: bytes, events: list[Event]) -> None:
-        """Take one chunk, and add its text to `events`. Raises `ValueError` if malformed."""
-        chunk: _Chunk = _parse(data)
+        """Take one chunk, and add its text to `events`. Raises `Malformed` or `ModelFailed`."""
+        try:
+            chunk = from_json(data)
+        except ValueError:
+            chunk = self._parse_leniently(data)
+        if not isinstance(chunk, dict):
+            if isinstance(chunk, list) and chunk and isinstance(chunk[0], dict):
+                raise ModelFailed(chunk[0])  # Gemini wraps its errors in a list.
+            raise Malformed("it is not an object")
         if error := chunk.get("error") or ("choices" not in chunk and chunk.get("message")):
-            raise ModelFailed(error)
+            raise ModelFailed(error if "error" in chunk else chunk)
         # Some servers send usage more than once. Each is the total so far, so the last one counts.
-        if usage := chunk.get("usage"):
-            read, written = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
-            self._usage = Usage(read, written, usage.get("total_tokens") or read + written)
-        for choice in chunk.get("choices") or ():
-            delta = choice.get("delta") or {}
-            if text := delta.get("reasoning_content") or delta.get("reasoning"):
-                self.size += len(text)
-                events.append(Event("reasoning", {"text": text}))
-            if text := delta.get("content") or delta.get("refusal"):
-                self.size += len(text)
+        if (usage := chunk.get("usage")) and isinstance(usage, dict):
+            self.usage = usage
+        try:
+            for choice in chunk.get("choices") or ():
+                self._take(choice, events)
+        except (AttributeError, TypeError):
+            raise Malformed("`choices` or a `delta` has the wrong type") from None
+
+    def _parse_leniently(self, data: bytes) -> Any:
+        """For half an emoji, or a raw line break in a string."""
+        self._has_odd_text = True
+        try:
+            return json.loads(data.decode(errors="replace"), strict=False)
+        except (ValueError, RecursionError):
+            raise Malformed("it is not JSON") from None
+
+    def _take(self, choice: Any, events: list[Event]) -> None:
+        if error := choice.get("error"):
+            raise ModelFailed(error)
+        # A server that ignores `stream` sends a whole message.
+        delta = choice["delta"] if "delta" in choice else choice.get("message")
+        if delta and len(delta) == 1 and isinstance(text := delta.get("content"), str):
+            self._say("token", text, events)  # Nearly every chunk.
+        elif delta:
+            thought = delta.get("reasoning_content") or delta.get("reasoning")
+            self._say("reasoning", thought if isinstance(thought, str) else "", events)
+            self._read_content("token", delta.get("content") or delta.get("refusal"), events)
+            calls = delta.get("tool_calls") or []
+            for call in [calls] if isinstance(calls, dict) else calls:
+                self._drafts.add(call)
+            if function := delta.get("function_call"):
+                self._drafts.add({"function": function})
+            self._attachments.add(delta)
+        if (reason := choice.get("finish_reason")) and reason != "null":
+            if reason.lower() not in _FINISH_REASONS:
+                raise ModelFailed(f"finish reason {reason}")
+            if self.finish_reason not in CUT_OFF:  # A closing "stop" does not undo a cut.
+                self.finish_reason = _FINISH_REASONS[reason.lower()]
+
+    def _read_content(self, kind: str, content: Any, events: list[Event]) -> None:
+        if isinstance(content, str):
+            self._say(kind, content, events)
+        elif isinstance(content, list):
+            for part in content:
+                self._read_content(kind, part, events)
+        elif isinstance(content, dict):  # A part with no text, such as a reference, adds nothing.
+            thought = content.get("thinking") or content.get("summary")
+            is_thought = thought or content.get("type") in ("thinking", "reasoning")
+            text = thought or content.get("text") or content.get("refusal")
+            self._read_content("reasoning" if is_thought else kind, text, events)
+        elif content is not None:
+            raise Malformed(f"`content` is a {type(content).__name__}")
+
+    def _say(self, kind: str, text: str, events: list[Event]) -> None:
+        if self._has_odd_text:  # An emoji may be split between two chunks.
+            text = self._halves.pop(kind, "") + text
+            if "\ud800" <= text[-1:] <= "\udbff":
+                text, self._halves[kind] = text[:-1], text[-1]
+            text = _well_formed(text)
+        if text:
+            self._text_size += len(text)
+            events.append(Event(kind, {"text": text}))
+            if kind == "token":
                 self._text.append(text)
-                events.append(Event("token", {"text": text}))
-            for call in delta.get("tool_calls") or ():
-                self._add_to_call(call)
-            if reason := choice.get("finish_reason"):
-                if reason.lower() not in _FINISH_REASONS:
-                    raise ModelFailed(f"finish reason {reason}")
-                if self.finish_reason not in _CUT_OFF:  # A closing "stop" does not undo a cut.
-                    self.finish_reason = _FINISH_REASONS[reason.lower()]
 
-    def _add_to_call(self, delta: _CallDelta) -> None:
-        function = delta.get("function") or {}
-        index, given_id = delta.get("index"), delta.get("id") or ""
-        name, arguments = function.get("name") or "", function.get("arguments") or ""
-        draft = self._latest.get(index)
-        # Some servers send pieces of several calls in turn, under one index or none. Only the id
-        # tells which call this piece belongs to.
-        if draft and given_id and given_id != draft.id:
-            earlier = (each for each in reversed(self._drafts) if each.id == given_id)
-            draft = next(earlier, draft) if not name or index is None else draft
-        if draft is None or _starts_another(draft, given_id, name, arguments):
-            if not (name or arguments or given_id):
-                return
-            if len(self._drafts) == _MAX_CALLS:
-                raise ValueError(f"more than {_MAX_CALLS} tool calls")
-            draft = _Draft(
-                given_id, bool(draft and draft.name == name and given_id in ("", draft.id))
-            )
-            self._drafts.append(draft)
-        self._latest[index] = self._latest[None] = draft
-        if name and not draft.name:
-            draft.name = name
-            self.size += len(name)
-        if arguments:
-            draft.arguments.append(arguments)
-            self.size += len(arguments)
-
-    def finish(self, taken_ids: set[str]) -> Step:
+    def finish(self, taken_ids: set[str], model: str) -> Step:
         reason = self.finish_reason or "stop"
-        calls = []
+        calls, on_calls = [], {}
         # If the model was cut off, run none of its calls. The last is incomplete, and the others
         # may make sense only together with calls that never came.
-        for draft in [] if reason in _CUT_OFF else self._drafts:
-            if draft.maybe_echo and not draft.arguments:
-                continue
-            unique = draft.id and draft.id not in taken_ids
-            call_id = draft.id if unique else f"call_{os.urandom(8).hex()}"
-            taken_ids.add(call_id)
-            calls.append(ToolCall(call_id, draft.name, "".join(draft.arguments).strip() or "{}"))
+        for draft in [] if reason in CUT_OFF else self._drafts.complete():
+            arguments = _well_formed("".join(draft.arguments)).strip() or "{}"
+            call_id = unique_call_id(_well_formed(draft.id), taken_ids)
+            calls.append(ToolCall(call_id, _well_formed(draft.name), arguments))
+            if fields := draft.attachments.fields():
+                on_calls[call_id] = fields
         reason = "stop" if reason == "tool_calls" and not calls else reason
-        return Step("".join(self._text), calls, reason, self._usage)
+        state = {}
+        if (on_message := self._attachments.fields()) or on_calls:
+            state = {"model": model, "message": on_message, "calls": on_calls}
+            if self._has_odd_text:
+                state = json.loads(_well_formed(json.dumps(state, ensure_ascii=False)))
+        read, written = self.count("prompt_tokens"), self.count("completion_tokens")
+        usage = Usage(read, written, self.count("total_tokens") or read + written)
+        return Step("".join(self._text), calls, reason, usage, state)
+
+    def count(self, *path: str) -> int:
+        """A figure from the usage, or 0."""
+        found: Any = self.usage
+        for name in path:
+            found = found.get(name) if isinstance(found, dict) else None
+        text = str(found).removesuffix(".0")
+        return int(text) if text.isdecimal() and len(text) < 16 else 0
 
 
-def _starts_another(draft: _Draft, given_id: str, name: str, arguments: str) -> bool:
-    """Some servers give every call the same index or id, and some repeat the name each time."""
-    if not name or not draft.name:
-        return False
-    if name != draft.name or (given_id and draft.id and given_id != draft.id):
-        return True
-    # The same tool again: a new call only if the one before is complete.
-    if not draft.arguments or arguments.lstrip()[:1] not in ("", "{"):
-        return False
-    return draft.arguments[-1].rstrip().endswith("}") and is_json("".join(draft.arguments))
+def _well_formed(text: str) -> str:
+    """Join the halves of each emoji. A half that is left alone could not be sent or stored."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

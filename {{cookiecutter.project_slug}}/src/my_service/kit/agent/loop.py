@@ -2,13 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 from ..concurrency.fanout import fan_out
 from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
-from .contract import Ending, Message, Step, ToolCall, ToolResult, Turn, Usage
+from .contract import Ending, Step, ToolCall, ToolResult, Turn, Usage
 from .journal import current_journal
 
 
@@ -18,6 +19,8 @@ class Loop:
 
     A tool's failure goes back to the model, and the model's own failure is raised. Cancelling it
     stops the model and repeatable tools, and waits for any other tool that has started.
+
+    Another framework's loop can be built from its methods.
     """
 
     ask_model: Callable[[Turn, Emit[Event]], Awaitable[Step]]
@@ -27,46 +30,71 @@ class Loop:
     max_tool_calls: int
 
     async def __call__(self, turn: Turn, emit: Emit[Event]) -> Ending:
-        journal, messages = current_journal(), self._with_prompt(turn.messages)
-        usage, steps_left = Usage(), self.max_steps
-        with journal.loop(turn.messages):
+        usage, steps = Usage(), 0
+        with current_journal().loop(turn.messages):
+            turn = self.with_prompt(turn)
             while True:
-                step, replayed = await journal.step(
-                    self.ask_model, Turn(messages, turn.options), emit
-                )
+                step, replayed = await self.ask(turn, emit)
                 usage += step.usage
                 if not step.tool_calls:
                     return Ending(step.finish_reason, usage)
                 # Replayed steps are free. Otherwise a deploy that lowers the limit would fail every
                 # run in flight that has already taken more.
-                if not replayed:
-                    steps_left -= 1
-                if not steps_left:  # Checked before the tools run: no model call would read them.
-                    detail = f"no answer after {self.max_steps} model calls"
-                    raise Problem(500, "step_limit", detail, {"x-should-retry": "false"})
-                messages.append(step.as_message())
-                messages += await self._use_tools(step.tool_calls, emit)
+                steps += not replayed
+                turn, theirs = await self.act(turn, step, steps, emit)
+                if theirs:
+                    return Ending("tool_calls", usage, theirs)
 
-    def _with_prompt(self, given: list[Message]) -> list[Message]:
+    def with_prompt(self, turn: Turn) -> Turn:
         """Many chat templates allow only one system message, so the client's joins ours."""
-        theirs = list(takewhile(lambda message: message["role"] == "system", given))
+        theirs = list(takewhile(lambda message: message["role"] == "system", turn.messages))
         prompt = "\n\n".join([self.system_prompt, *(message["content"] for message in theirs)])
-        return [{"role": "system", "content": prompt}, *given[len(theirs) :]]
+        messages = [{"role": "system", "content": prompt}, *turn.messages[len(theirs) :]]
+        return Turn(messages, turn.options, turn.tools)
 
-    async def _use_tools(self, calls: list[ToolCall], emit: Emit[Event]) -> list[Message]:
-        allowed = {call.id for call in calls[: self.max_tool_calls]}
-        refusal = ToolResult("failed", f"Error: not run, only {len(allowed)} calls fit one step")
+    async def ask(self, turn: Turn, emit: Emit[Event]) -> tuple[Step, bool]:
+        """Return the model's next step, and whether it comes from an earlier attempt."""
 
-        async def use(call: ToolCall) -> Message:
-            if call.id in allowed:
-                result = await self.run_tool(call)
-            else:
-                result = await current_journal().decline(call, refusal)
-            await emit(Event("tool_result", {"id": call.id, "name": call.name, **vars(result)}))
-            return call.answered_by(result.content)
+        async def emit_no_text(event: Event) -> None:
+            if event.name != "token":
+                await emit(event)
 
-        for call in calls:
-            await emit(
-                Event("tool_call", {"id": call.id, "name": call.name, "arguments": call.arguments})
-            )
-        return await fan_out(use, calls, limit=self.max_tool_calls)
+        # "Let me look that up" before a tool call would spoil an answer that must be JSON.
+        is_json = turn.options.get("response_format", {}).get("type", "text") != "text"
+        ask = current_journal().step
+        step, replayed = await ask(self.ask_model, turn, emit_no_text if is_json else emit)
+        if is_json and step.text and not step.tool_calls:
+            await emit(Event("token", {"text": step.text}))
+        if step.state:
+            await emit(Event("state", step.state))
+        return step, replayed
+
+    async def act(
+        self, turn: Turn, step: Step, steps: int, emit: Emit[Event]
+    ) -> tuple[Turn, tuple[ToolCall, ...]]:
+        """Run our calls in the step. Returns the next step's turn, and the client's own calls."""
+        client_tools = turn.client_tool_names
+        theirs = tuple(call for call in step.tool_calls if call.name in client_tools)
+        await self.announce(step, 0 if theirs else steps, emit)
+        ours = [call for call in step.tool_calls if call.name not in client_tools]
+        results = await fan_out(partial(self.use_tool, step, emit), ours, limit=self.max_tool_calls)
+        answers = map(ToolCall.answered_by, ours, results)
+        return turn.after(step.as_message(), *answers), theirs
+
+    async def announce(self, step: Step, steps: int, emit: Emit[Event]) -> None:
+        """Emit the step's calls, unless `steps` leaves no model call to read the results."""
+        if steps >= self.max_steps:
+            detail = f"no answer after {self.max_steps} model calls"
+            raise Problem(500, "step_limit", detail, {"x-should-retry": "false"})
+        for call in step.tool_calls:
+            await emit(Event("tool_call", call.as_event()))
+
+    async def use_tool(self, step: Step, emit: Emit[Event], call: ToolCall) -> str:
+        """Run one of the step's calls, and emit its result. Returns the words for the model."""
+        if call in step.tool_calls[: self.max_tool_calls]:
+            result = await self.run_tool(call)
+        else:
+            words = f"Error: not run, only {self.max_tool_calls} calls fit one step"
+            result = await current_journal().decline(call, ToolResult("failed", words))
+        await emit(Event("tool_result", {"id": call.id, "name": call.name, **vars(result)}))
+        return result.content

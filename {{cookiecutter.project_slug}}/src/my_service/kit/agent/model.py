@@ -1,97 +1,96 @@
-"""One streamed call to an OpenAI-compatible model server."""
+"""One step of a model, through any API: its history mended, a fallback, and its tokens counted."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import logging
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import anyio
 
+from ..concurrency.deadlines import CallTimeout, time_left
 from ..concurrency.streams import Emit
 from ..events import Event
-from ..upstream.client import Upstream
+from ..problems import report
+from ..telemetry import metrics, traces
 from ..upstream.errors import UpstreamError
-from ..upstream.reply import Reply
 from .contract import Step, Turn
-from .deltas import Assembler, ModelFailed
-from .framing import EventDecoder, EventTooLarge
+from .models.api import Api, Question
+from .models.failures import as_problem
+from .models.history import mended
 
-# Ask for no compression. A proxy that compresses holds tokens back until it has enough of them.
-_HEADERS = {"accept": "text/event-stream", "accept-encoding": "identity"}
-# While tokens trickle in, they are read and sent on a few at a time. A wake-up and a write for
-# each one would cost more than all the rest of the request.
-_HOLD = 0.024
-_TRICKLE = 8192
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Model:
-    upstream: Upstream
-    name: str
+    api: Api
     tool_schemas: Callable[[], list[dict[str, Any]]]
+    fallback: Api | None = None
+    fallback_after: float = 30
 
     async def __call__(self, turn: Turn, emit: Emit[Event]) -> Step:
-        """Emit the text as it comes. It is retried only until its first progress."""
-        body = {
-            **turn.options,
-            "model": self.name,
-            "messages": turn.messages,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        if tools := self.tool_schemas():
-            body["tools"] = tools
-        read = partial(read_stream, emit=emit)
-        assembler = await self.upstream.call(
-            "POST", "/chat/completions", read, json=body, headers=_HEADERS, repeatable=True
-        )
-        return assembler.finish({m["tool_call_id"] for m in turn.messages if "tool_call_id" in m})
+        """Emit the text as it comes. Once any has been, neither a retry nor the fallback follows.
 
-
-async def read_stream(reply: Reply, emit: Emit[Event]) -> Assembler:
-    decoder, assembler = EventDecoder(reply.max_bytes), Assembler()
-    first = b""
-    while chunk := await reply.receive():
-        first = first or chunk[:4096]
-        size_before = assembler.size
-        events: list[Event] = []
-        failure = None
+        Raises `context_too_long` and `overloaded` problems, `UpstreamError` and `CallTimeout`.
+        """
         try:
-            done = _take(chunk, decoder, assembler, events)
-        except ModelFailed as error:
-            failure = reply.error("reported an error", str(error))
-        except EventTooLarge:
-            failure = reply.error(f"sent an event of more than {reply.max_bytes} bytes")
-        # The error's text is left out, because it quotes the chunk, which may hold private text.
-        except ValueError:
-            failure = reply.error("sent a malformed chunk")
-        if assembler.size > size_before:  # Comments and empty deltas are not progress.
-            reply.progress()
-        for event in events:
-            await emit(event)
-        if assembler.size > reply.max_bytes:
-            failure = reply.error(f"sent an answer of more than {reply.max_bytes} characters")
-        if failure is not None:
-            raise failure
-        if done:
-            # The connection can be reused only if it is read to its end.
-            with anyio.move_on_after(0.05), suppress(UpstreamError):
-                await reply.read()
-            return assembler
-        if events and len(chunk) < _TRICKLE:
-            reply.hold(_HOLD)
-    if assembler.finish_reason is None:
-        # Some servers answer 200 with a plain JSON error.
-        reason = first.decode(errors="replace") if first.startswith(b'{"error"') else ""
-        raise reply.error("ended its stream before the answer was finished", reason, transient=True)
-    return assembler
+            return await self._ask_either(turn, emit)
+        except UpstreamError as error:
+            if (problem := as_problem(error)) is None:
+                raise
+            report(error)
+            raise problem from error
+
+    async def _ask_either(self, turn: Turn, emit: Emit[Event]) -> Step:
+        messages, (tools, options) = mended(turn.messages), _offer(turn, self.tool_schemas())
+        if self.fallback is not None:
+            has_emitted = False
+
+            def on_progress(emits: bool) -> None:
+                nonlocal has_emitted
+                has_emitted, patience.deadline = has_emitted or emits, math.inf
+
+            # Half of the time that is left is kept for the fallback.
+            with anyio.move_on_after(min(self.fallback_after, time_left() / 2)) as patience:
+                try:
+                    return await _ask(
+                        self.api, Question(messages, tools, options, emit, on_progress)
+                    )
+                except (UpstreamError, CallTimeout) as error:
+                    if has_emitted:
+                        raise
+                    report(error)
+            if has_emitted:  # The timer fired just as the first token came.
+                raise CallTimeout("model", self.fallback_after)
+            reason = "slow" if patience.cancelled_caught else "failed"
+            log.warning("using the fallback model", extra={"reason": reason})
+            metrics.fallbacks.labels(reason).inc()
+        question = Question(messages, tools, options, emit, lambda emits: None)
+        return await _ask(self.fallback or self.api, question)
 
 
-def _take(chunk: bytes, decoder: EventDecoder, assembler: Assembler, events: list[Event]) -> bool:
-    for data in decoder.feed(chunk):
-        if data.startswith(b"[DONE]"):
-            return True
-        if data:
-            assembler.feed(data, events)
-    return False
+def _offer(
+    turn: Turn, own: Sequence[dict[str, Any]]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A client's tool hides ours of the same name. If it requires a call, it means to its own."""
+    theirs = turn.client_tool_names
+    only_theirs = theirs and turn.options.get("tool_choice") == "required"
+    tools = [each for each in own if not (only_theirs or each["function"]["name"] in theirs)]
+    tools += turn.tools
+    about_tools = () if tools else ("tool_choice", "parallel_tool_calls")  # Refused without any.
+    return tools, {name: each for name, each in turn.options.items() if name not in about_tools}
+
+
+async def _ask(api: Api, question: Question) -> Step:
+    about = {"operation.name": "chat", "provider.name": api.provider, "request.model": api.name}
+    with traces.gen_ai_span(f"chat {api.name}", about, is_remote=True) as span:
+        step, cached, reasoning = await api.ask(question)
+        span.set_attribute("gen_ai.usage.input_tokens", step.usage.prompt_tokens)
+        span.set_attribute("gen_ai.usage.output_tokens", step.usage.completion_tokens)
+        span.set_attribute("gen_ai.response.finish_reasons", [step.finish_reason])
+    counts = step.usage.prompt_tokens, step.usage.completion_tokens, cached, reasoning
+    for kind, count in zip(("input", "output", "cached", "reasoning"), counts, strict=True):
+        if count:
+            metrics.tokens.labels(api.name, kind).inc(count)
+    return step

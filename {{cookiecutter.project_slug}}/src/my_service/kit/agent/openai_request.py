@@ -1,42 +1,46 @@
 """The part of OpenAI's chat request that this agent can honour. The rest is refused by name."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, Self
 
-from pydantic import BaseModel, Field, with_config
+from pydantic import BaseModel, Field, model_validator
 from typing_extensions import TypedDict
 
-from .contract import Message, Turn
-from .routes import FewFields, StrictBody, Text
+from .contract import Turn
+from .messages import Messages, NoNulls, Object, StrictBody, Text, ignoring_the_rest
 
 Number = Annotated[float, Field(allow_inf_nan=False)]
 
 
-class TextPart(TypedDict):
-    type: Literal["text"]
-    text: Text
+@ignoring_the_rest
+class Function(TypedDict):
+    name: Annotated[str, Field(min_length=1)]
+    description: NotRequired[Text]
+    parameters: NotRequired[Object]
+    strict: NotRequired[bool]
 
 
-@with_config(extra="forbid")
-class OpenAIMessage(TypedDict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Text | Annotated[list[TextPart], Field(fail_fast=True)]
-    name: NotRequired[Text | None]
-    # Fields that come along when a client sends one of our replies back as history.
-    refusal: NotRequired[None]
-    audio: NotRequired[None]
-    function_call: NotRequired[None]
-    tool_calls: NotRequired[Annotated[list[Any], Field(max_length=0)] | None]
-    annotations: NotRequired[Any]
-    parsed: NotRequired[Any]
-    reasoning_content: NotRequired[Any]
+@ignoring_the_rest
+class Tool(TypedDict):
+    type: Literal["function"]
+    function: Annotated[Function, NoNulls]
+
+
+@ignoring_the_rest
+class Schema(TypedDict, total=False):
+    name: Text
+    description: Text
+    schema: Object
+    strict: bool
+
+
+@ignoring_the_rest
+class Format(TypedDict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NotRequired[Annotated[Schema, NoNulls]]
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
-
-
-class TextFormat(BaseModel):
-    type: Literal["text"]
 
 
 class Sampling(StrictBody):
@@ -51,40 +55,42 @@ class Sampling(StrictBody):
     seed: int | None = None
     stop: Text | Annotated[list[Text], Field(max_length=16, fail_fast=True)] | None = None
     reasoning_effort: Text | None = None
+    verbosity: Text | None = None
+    logit_bias: Annotated[dict[Text, Number], Field(max_length=1024)] | None = None
+    response_format: Annotated[Format, NoNulls] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
 
 
 class CompletionRequest(Sampling):
-    messages: Annotated[
-        list[Annotated[OpenAIMessage, FewFields]], Field(min_length=1, fail_fast=True)
-    ]
-    stream: bool | None = None
+    messages: Messages
+    tools: Annotated[list[Tool], Field(max_length=1024, fail_fast=True)] = Field([])
+    stream: bool = False
     stream_options: StreamOptions | None = None
-    # Accepted only with the value that changes nothing. The agent brings its own tools.
-    n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
-    response_format: TextFormat | None = None
-    tools: Annotated[list[Any], Field(max_length=0)] | None = None
-    tool_choice: Literal["auto"] | None = None
-    parallel_tool_calls: Literal[True] | None = None
-    store: Literal[False] | None = None
+    # Accepted only with the value that changes nothing.
+    n: Literal[1] = 1
+    logprobs: Literal[False] = False
+    top_logprobs: Literal[0] = 0
+    modalities: list[Literal["text"]] = Field([], fail_fast=True)
     # No effect on the result. There is one agent, whatever the client calls it.
     model: str | None = None
     user: str | None = None
     metadata: dict[str, Any] | None = None
+    store: bool = False
+    prediction: dict[str, Any] | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
     service_tier: str | None = None
 
+    @model_validator(mode="after")
+    def _chooses_a_tool_that_it_has(self) -> Self:
+        names = {tool["function"]["name"] for tool in self.tools}
+        if isinstance(self.tool_choice, dict) and self.tool_choice["function"]["name"] not in names:
+            raise ValueError("tool_choice names a tool that is not in `tools`")
+        return self
+
     def turn(self) -> Turn:
-        options = self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        return Turn([_plain(message) for message in self.messages], options)
-
-
-def _plain(message: OpenAIMessage) -> Message:
-    role, content = message["role"], message["content"]
-    if not isinstance(content, str):
-        content = "\n".join(part["text"] for part in content)
-    plain = {"role": "system" if role == "developer" else role, "content": content}
-    if name := message.get("name"):
-        plain["name"] = name
-    return plain
+        options = {name: getattr(self, name) for name in Sampling.model_fields}
+        options = {name: each for name, each in options.items() if each not in (None, {}, [])}
+        return Turn([*map(dict, self.messages)], options, [*map(dict, self.tools)])

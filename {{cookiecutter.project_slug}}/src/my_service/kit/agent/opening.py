@@ -2,12 +2,17 @@
 
 from collections import ChainMap
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import anyio
 
 from ..runtime.environment import require_extra
 from ..runtime.lifespan import Runtime
-from ..runtime.settings import KitSettings
+from ..runtime.settings import KitSettings, ModelChoice
 from .model import Model
+from .models.api import Api, with_options
+from .models.chat_api import ChatApi
 from .registry import Context, Tool
 from .toolbox import Toolbox
 
@@ -28,11 +33,34 @@ async def open_toolbox(
 
 
 async def open_model(runtime: Runtime[KitSettings], toolbox: Toolbox) -> Model:
-    """The model at APP_MODEL_URL, which is offered the toolbox's tools, until shutdown."""
+    """The model at APP_MODEL_URL and any fallback, offered the toolbox's tools, until shutdown."""
+    settings = runtime.settings
+    api = await _open_api(runtime, "model", settings.first_model())
+    second = settings.second_model()
+    fallback = second and await _open_api(runtime, "fallback model", second)
+    return Model(api, toolbox.schemas, fallback, settings.fallback_after)
+
+
+async def _open_api(runtime: Runtime[KitSettings], label: str, chosen: ModelChoice) -> Api:
     settings = runtime.settings
     policy = replace(
         runtime.policy, timeout=settings.model_timeout, idle_timeout=settings.model_idle_timeout
     )
-    url, key = settings.model_url, settings.model_api_key
-    upstream = await runtime.open_upstream("model", url, key=key, policy=policy)
-    return Model(upstream, settings.model_name, toolbox.schemas)
+    headers = {name: value.get_secret_value() for name, value in chosen.headers.items()}
+    open_upstream = partial(
+        runtime.open_upstream, label, chosen.url, policy=policy, headers=headers
+    )
+    if chosen.api == "chat":
+        return ChatApi(await open_upstream(key=chosen.key), chosen.name, chosen.options)
+    sdk = {"anthropic": "anthropic", "google": "google.genai", "responses": "openai"}[chosen.api]
+    for module in ("pydantic_ai", sdk):
+        require_extra("providers", f"APP_MODEL_API={chosen.api}", module)
+    from .models.bridge import Bridge
+    from .models.providers import ProviderApi, create_model
+
+    upstream, key = await open_upstream(), chosen.key.get_secret_value() if chosen.key else "none"
+    bridge = Bridge(upstream, partial(with_options, options=chosen.options))
+    model = await anyio.to_thread.run_sync(
+        create_model, chosen.api, chosen.name, chosen.url, key, bridge
+    )
+    return ProviderApi(model, upstream, policy, chosen.options, key)

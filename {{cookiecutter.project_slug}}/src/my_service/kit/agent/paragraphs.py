@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable
 
+from anyio.lowlevel import checkpoint_if_cancelled
+
 from ..concurrency.streams import Emit
 from ..events import Event
 
@@ -17,6 +19,8 @@ class Paragraphs:
     # Not `async`: this runs for every token, and a coroutine would cost more than the work.
     def __call__(self, event: Event) -> Awaitable[None]:
         name = event.name
+        if name == "state":  # It is for the history, and this is the last stop before the client.
+            return checkpoint_if_cancelled()
         if name == "tool_call":
             self._needs_break = {kind for kind, text in self._last.items() if text[-1] != "\n"}
         elif name in ("token", "reasoning") and (text := event.data["text"]):

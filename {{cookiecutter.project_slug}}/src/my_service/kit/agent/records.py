@@ -47,7 +47,8 @@ def step_record(step: Step) -> Record:
 
 def step_from(result: dict[str, Any]) -> Step:
     calls = [ToolCall(**call) for call in result["tool_calls"]]
-    return Step(result["text"], calls, result["finish_reason"], Usage(**result["usage"]))
+    usage, state = Usage(**result["usage"]), result.get("state", {})
+    return Step(result["text"], calls, result["finish_reason"], usage, state)
 
 
 def call_record(call: ToolCall, idempotency_key: str, within: str = "") -> Record:

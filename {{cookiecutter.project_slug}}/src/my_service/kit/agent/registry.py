@@ -1,14 +1,19 @@
-"""Make a tool out of a typed async function. pydantic gives its schema and checks its calls."""
+"""Make a tool out of a typed function. pydantic gives its schema and checks its calls."""
 
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar, get_origin, get_type_hints
 
 from pydantic import ConfigDict, ValidationError, create_model
 
+from ..concurrency.threads import BoundedThreads
+
 Resources = TypeVar("Resources")
-Function = TypeVar("Function", bound=Callable[..., Awaitable[object]])
+Function = TypeVar("Function", bound=Callable[..., object])
+
+_THREADS_FOR_EACH_TOOL = 16
 
 
 class ToolError(Exception):
@@ -55,6 +60,9 @@ class Registry(dict[str, Tool]):
         By default a tool is taken to have a side effect. Each call then runs at most once, and
         runs to its end even if the client leaves. A `repeatable` tool is cancelled with its
         request, and is run again after a transient failure or a restart.
+
+        A plain `def` runs in a thread. Its timeout is reported on time, but the thread runs on
+        unless it calls `anyio.from_thread.check_cancelled()`.
         """
 
         def register(fn: Function) -> Function:
@@ -66,12 +74,10 @@ class Registry(dict[str, Tool]):
         return register
 
 
-def _from_function(
-    fn: Callable[..., Awaitable[object]], timeout: float | None, repeatable: bool
-) -> Tool:
+def _from_function(fn: Callable[..., Any], timeout: float | None, repeatable: bool) -> Tool:
     description = inspect.getdoc(fn)
-    if not description or not inspect.iscoroutinefunction(fn):
-        raise TypeError(f"the tool {fn.__name__} must be an async function with a docstring")
+    if not description or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(f"the tool {fn.__name__} must have a docstring, and return its result")
     hints = get_type_hints(fn, include_extras=True)
     injected, fields = [], dict[str, Any]()
     for name, parameter in inspect.signature(fn).parameters.items():
@@ -94,8 +100,13 @@ def _from_function(
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ToolError(f"invalid arguments: {'; '.join(faults)}") from None
 
+    threads = None if inspect.iscoroutinefunction(fn) else BoundedThreads(_THREADS_FOR_EACH_TOOL)
+
     async def run(arguments: str, context: Context[Any]) -> object:
-        return await fn(**parse(arguments), **dict.fromkeys(injected, context))
+        call = partial(fn, **parse(arguments), **dict.fromkeys(injected, context))
+        result = call() if threads is None else await threads.run(call)
+        # A decorator may have hidden an async function inside a plain one.
+        return await result if inspect.isawaitable(result) else result
 
     return Tool(
         name=fn.__name__,

@@ -34,7 +34,7 @@ class Repeats:
 
     @asynccontextmanager
     async def attempt(
-        self, exchange: Exchange, turn: Turn, belongs_to: str | None
+        self, exchange: Exchange, turn: Turn, belongs_to: str | None, *, in_doubt: bool = False
     ) -> AsyncIterator[None]:
         """Run the block with the right journal for this request."""
         key = exchange.headers.get(b"idempotency-key", b"").decode("latin-1")
@@ -43,7 +43,7 @@ class Repeats:
         request = cache(partial(digest, exchange.caller, key, belongs_to, turn.messages))
         job = key and digest(exchange.caller, key)
         earlier, write = await self._shelf.open(job, belongs_to) if key else ({}, None)
-        trusted = (
+        trusted = not in_doubt and (
             number in (None, b"0")
             or bool(key and (self._shelf.shared or earlier))
             or self._was_harmless(request())
@@ -66,7 +66,7 @@ class Repeats:
         self, request: Callable[[], str], trusted: bool, effect: Effect
     ) -> AsyncIterator[None]:
         if not trusted:
-            because = "this is a retry, and an earlier attempt may have run it"
+            because = "an earlier request that this one repeats or continues may have run it"
             raise RepeatRefused(effect.call.name, because)
         if self._harmless:  # An identical request's failure must not vouch for this one's retry.
             self._harmless.pop(request(), None)

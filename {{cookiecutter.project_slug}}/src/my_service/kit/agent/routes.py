@@ -1,14 +1,16 @@
 """`POST /v1/chat`: the agent's events as they are, or gathered into one reply."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Annotated, Literal
+from typing import (
+    Annotated,  # [storage]
+    Any,
+    TypeVar,
+)
 
 import anyio
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator, with_config
+from pydantic import BaseModel
 from pydantic.functional_validators import AfterValidator  # [storage]
-from typing_extensions import TypedDict
 
 from ..concurrency.streams import Emit
 from ..events import Event
@@ -18,48 +20,26 @@ from ..web.openapi import OPENAPI_STREAM
 from ..web.rules import route_rules
 from ..web.sse import EventStream
 from ..web.state import provided
-from .contract import Agent, Ending, Turn, Usage
+from .contract import Agent, Ending, Message, Turn, Usage
 from .foreign import stoppable
+from .messages import Messages, StrictBody
 from .paragraphs import Paragraphs
 from .repeats import Repeats
 from .shelf import MemoryShelf, Shelf
+from .transcript import Transcript
+
+T = TypeVar("T")
 
 router = APIRouter(tags=["agent"])
 
-# With any constraint, pydantic refuses a string that holds a lone surrogate. Such a string could
-# not be sent on to the model as JSON.
-Text = Annotated[str, Field(min_length=0)]
 # [storage:start]
 # Text that cannot be an id becomes one that matches nothing, and so never reaches the database.
 Id = Annotated[str, AfterValidator(lambda text: text if text.isascii() and text.isalnum() else "-")]
 # [storage:end]
 
 
-def _few_fields(value: object) -> object:
-    """pydantic makes an error for each unknown field, and a body can hold a million of them."""
-    if isinstance(value, dict) and len(value) > 64:
-        raise ValueError("has too many fields")
-    return value
-
-
-FewFields = BeforeValidator(_few_fields)
-
-
-class StrictBody(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    _check_size = model_validator(mode="before")(_few_fields)
-
-
-@with_config(extra="forbid")
-class ChatMessage(TypedDict):
-    role: Literal["system", "user", "assistant"]
-    content: Text
-
-
 class ChatRequest(StrictBody):
-    messages: Annotated[
-        list[Annotated[ChatMessage, FewFields]], Field(min_length=1, fail_fast=True)
-    ]
+    messages: Messages
     stream: bool = False
     conversation_id: Id | None = None  # [storage]
 
@@ -68,6 +48,8 @@ class Answer(BaseModel):
     text: str
     finish_reason: str
     usage: Usage
+    messages: list[Message]
+    """What the turn has added. To go on with its tool results, send them back in the history."""
 
 
 class Chats:
@@ -79,7 +61,8 @@ class Chats:
         shelf: Shelf | None = None,
         continuing: Callable[[Agent, str, str], Agent] | None = None,  # [storage]
     ) -> None:
-        self.agent, self.repeats = stoppable(agent), Repeats(shelf or MemoryShelf())
+        self.agent, self.shelf = stoppable(agent), shelf or MemoryShelf()
+        self.repeats = Repeats(self.shelf)
         self._continuing = continuing  # [storage]
 
     def agent_for(self, caller: str, belongs_to: str | None) -> Agent:
@@ -94,14 +77,28 @@ class Chats:
 @route_rules(cancel_on_disconnect=True)
 async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
     """With `stream`: `token`, `reasoning`, `tool_call`, `tool_result`, then `done` or `error`."""
-    produce = partial(run_turn, Turn([dict(message) for message in body.messages]), request)
-    produce = partial(produce, belongs_to=body.conversation_id)  # [storage]
-    return EventStream(produce) if body.stream else await gather_turn(produce)
+    turn, belongs_to = Turn([dict(message) for message in body.messages]), None
+    belongs_to = body.conversation_id  # [storage]
+
+    async def produce(emit: Emit[Event]) -> dict[str, Any]:
+        ending, transcript = await run_turn(turn, request, emit, belongs_to=belongs_to)
+        return {**ending.summary(), "messages": transcript.replies()}
+
+    if body.stream:
+        return EventStream(produce)
+    text, result = await gather_text(produce)
+    return Answer(text=text, **result)
 
 
 async def run_turn(
-    turn: Turn, request: Request, emit: Emit[Event], *, belongs_to: str | None = None
-) -> Ending:
+    turn: Turn,
+    request: Request,
+    emit: Emit[Event],
+    *,
+    belongs_to: str | None = None,
+    in_doubt: bool = False,
+) -> tuple[Ending, Transcript]:
+    """With `in_doubt`, an earlier request may have run tools of which this one has no record."""
     chats, exchange, waiting = provided(request, Chats), exchange_of(request.scope), True
     agent = chats.agent_for(exchange.caller, belongs_to)
 
@@ -112,16 +109,17 @@ async def run_turn(
             metrics.first_token.observe(anyio.current_time() - exchange.began)
         return emit(event)
 
-    async with chats.repeats.attempt(exchange, turn, belongs_to):
-        return await agent(turn, Paragraphs(time_first_token))
+    transcript = Transcript(Paragraphs(time_first_token))
+    async with chats.repeats.attempt(exchange, turn, belongs_to, in_doubt=in_doubt):
+        return await agent(turn, transcript), transcript
 
 
-async def gather_turn(produce: Callable[[Emit[Event]], Awaitable[Ending]]) -> Answer:
+async def gather_text(produce: Callable[[Emit[Event]], Awaitable[T]]) -> tuple[str, T]:
     tokens: list[str] = []
 
     async def keep_tokens(event: Event) -> None:
         if event.name == "token":
             tokens.append(event.data["text"])
 
-    ending = await produce(keep_tokens)
-    return Answer(text="".join(tokens), finish_reason=ending.finish_reason, usage=ending.usage)
+    result = await produce(keep_tokens)
+    return "".join(tokens), result

@@ -12,6 +12,7 @@ from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
 from ..concurrency.finishing import run_to_end
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..problems import report
+from ..telemetry import traces
 from ..upstream.errors import UpstreamError, upstream_fault
 from ..upstream.policy import Policy
 from ..upstream.retries import Retrier
@@ -88,7 +89,13 @@ class Toolbox:
         async def attempt() -> object:
             await stop_if_late()
             seconds = self._timeout_of(tool)
-            with observer.attempt(name), call_timeout(seconds, name), unwrap_single():
+            about = {"operation.name": "execute_tool", "tool.name": tool.name}
+            with (
+                traces.gen_ai_span(f"execute_tool {tool.name}", about),
+                observer.attempt(name),
+                call_timeout(seconds, name),
+                unwrap_single(),
+            ):
                 return await tool.run(arguments, context)
 
         if not tool.repeatable:

@@ -3,14 +3,16 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
 
 from ..concurrency.streams import Emit
 from ..events import Event
-from .contract import Message, Step, ToolCall, Usage
+from .contract import STATE, Message, Step, ToolCall, Usage
 from .journal import Effect
 
+EMPTY_ANSWER = "(The answer was empty.)"  # Some servers refuse a history with an empty message.
 _INTERRUPTED = "Error: stopped, because the turn was interrupted"
 
 
@@ -20,6 +22,7 @@ class _Step:
     calls: dict[str, ToolCall] = field(default_factory=dict)
     results: dict[str, str] = field(default_factory=dict)
     effects: dict[str, Effect] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
 
     def result_of(self, identifier: str) -> str:
         effect = self.effects.get(identifier)
@@ -27,7 +30,7 @@ class _Step:
 
     def messages(self) -> list[Message]:
         calls = list(self.calls.values())
-        asked = Step("".join(self.text), calls, "", Usage()).as_message()
+        asked = Step("".join(self.text), calls, "", Usage(), self.state).as_message()
         return [asked, *(call.answered_by(self.result_of(call.id)) for call in calls)]
 
 
@@ -39,21 +42,32 @@ class Transcript:
         self._steps = [_Step()]
         self._saving = anyio.Lock()
 
-    async def __call__(self, event: Event) -> None:
+    # Not `async`: this runs for every token, and a coroutine would cost more than the work.
+    def __call__(self, event: Event) -> Awaitable[None]:
         if event.name == "token":
             self._open_step().text.append(event.data["text"])
+        elif event.name == "state":
+            self._open_step().state = event.data
         elif event.name == "tool_call":
             self._open_step().calls[event.data["id"]] = ToolCall(**event.data)
         elif event.name == "tool_result":
             asking = (step for step in reversed(self._steps) if event.data["id"] in step.calls)
             if step := next(asking, None):
                 step.results[event.data["id"]] = event.data["content"]
-        await self._emit(event)
+        return self._emit(event)
 
     def replies(self) -> list[Message]:
         """For a turn that has ended with an answer."""
-        answer = "".join(self._open_step().text)
-        return [*self.so_far(), {"role": "assistant", "content": answer}]
+        step = self._open_step()
+        answer = {"role": "assistant", "content": "".join(step.text) or EMPTY_ANSWER}
+        return [*self.so_far(), {**answer, STATE: step.state} if step.state else answer]
+
+    def up_to_the_clients_calls(self) -> list[Message]:
+        """For a turn that has ended with calls for its client to run. Those have no result yet."""
+        *earlier, last = self._steps
+        asked, *results = last.messages()
+        answered = [each for each in results if each["tool_call_id"] in last.results]
+        return [*(each for step in earlier for each in step.messages()), asked, *answered]
 
     def so_far(self) -> list[Message]:
         """The steps in which a tool ran. Every call in them has a result, as models require."""

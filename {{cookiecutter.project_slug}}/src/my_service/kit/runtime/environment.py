@@ -185,6 +185,11 @@ def _check_together(settings: KitSettings) -> None:
             "APP_HOST is not a loopback address: set APP_API_KEYS, or APP_AUTH=none if a gateway "
             "checks callers"
         )
+    # [agent:start]
+    about_a_fallback = [name for name in settings.model_fields_set if "fallback_model" in name]
+    if about_a_fallback and not settings.fallback_model_name:
+        raise SettingsError(f"APP_{about_a_fallback[0].upper()} needs APP_FALLBACK_MODEL_NAME")
+    # [agent:end]
     if settings.backend == "trio":
         require_extra("trio", "APP_BACKEND")
 

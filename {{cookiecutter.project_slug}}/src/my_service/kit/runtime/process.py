@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ..telemetry import logs, metrics, traces
-from .environment import require_extra
+from ..telemetry import logs, metrics
+from .exporting import exporting, traces_are_wanted
 from .settings import KitSettings
 
 
@@ -14,8 +14,6 @@ def observing(name: str, settings: KitSettings) -> Iterator[None]:
     logs.configure_logs(settings.log_level)
     metrics.dropped_logs.set_function(lambda: logs.sink.dropped)
     with ExitStack() as stack:
-        if traces.wanted():
-            exporter = "opentelemetry.exporter.otlp.proto.http"
-            require_extra("otel", "OTEL_EXPORTER_OTLP_ENDPOINT", exporter)
-            stack.enter_context(traces.exporting(name))
+        if traces_are_wanted():
+            stack.enter_context(exporting(name))
         yield

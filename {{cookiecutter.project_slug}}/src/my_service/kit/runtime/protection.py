@@ -17,6 +17,8 @@ from ..web.state import provided
 from .lifespan import Runtime, open_runtimes
 from .settings import KitSettings
 
+_CHATS = ("/v1/chat", "/v1/chat/completions")  # [agent]
+
 
 async def caller_by_key(connection: HTTPConnection) -> str:
     """The caller whose bearer key is in APP_API_KEYS. For anyone else it raises a 401.
@@ -52,6 +54,7 @@ def rules_from_settings(
         any_host = bool(settings.api_keys or settings.auth)
         return Rules(
             budget=settings.request_budget,
+            budgets=dict.fromkeys(_CHATS, settings.budget_of_a_chat()),  # [agent]
             heartbeat=settings.heartbeat,
             max_body_bytes=settings.max_body_bytes,
             drain=runtime.drain,

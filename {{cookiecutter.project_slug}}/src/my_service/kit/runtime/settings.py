@@ -3,7 +3,12 @@
 import ipaddress
 import json
 import re
-from typing import Annotated, Any, Literal
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,  # [agent]
+)
 
 import httpx
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
@@ -103,6 +108,39 @@ Networks = Annotated[
     list[ipaddress.IPv4Network | ipaddress.IPv6Network], NoDecode, BeforeValidator(_networks)
 ]
 Limit = Annotated[int, Field(ge=1)]
+# [agent:start]
+
+
+def _check_options(options: dict[str, Any]) -> dict[str, Any]:
+    if ours := options.keys() & {"model", "messages", "stream", "tools"}:
+        raise ValueError(f"may not set {', '.join(sorted(ours))}")
+    return options
+
+
+def _check_headers(headers: dict[str, SecretStr]) -> dict[str, SecretStr]:
+    for name, value in headers.items():
+        text = value.get_secret_value()
+        if not (re.fullmatch(r"[\w-]+", name, re.ASCII) and text.isascii() and text.isprintable()):
+            raise ValueError("a header's name or value has a character that HTTP does not allow")
+    return headers
+
+
+Json = BeforeValidator(parse_json)
+ApiName = Annotated[Literal["chat", "responses", "anthropic", "google"], AnyCase]
+Options = Annotated[dict[str, Any], NoDecode, Json, AfterValidator(_check_options)]
+Headers = Annotated[dict[str, SecretStr], NoDecode, Json, AfterValidator(_check_headers)]
+
+
+class ModelChoice(NamedTuple):
+    api: str
+    url: str
+    name: str
+    key: SecretStr | None
+    options: dict[str, Any]
+    headers: dict[str, SecretStr]
+
+
+# [agent:end]
 
 
 class KitSettings(BaseSettings):
@@ -163,10 +201,26 @@ class KitSettings(BaseSettings):
     model_url: Url = Field(repr=False)
     model_name: str
     model_api_key: Key | None = None
-    # One attempt at the model, in total: a long answer is normal.
-    model_timeout: Timeout = 90
-    # Without a token. This catches a stalled model long before the total does.
-    model_idle_timeout: Timeout = 30
+    # OpenAI's Chat Completions, or one of the APIs that need the `providers` extra.
+    model_api: ApiName = "chat"
+    # JSON objects, added to each call's body and headers.
+    model_options: Options = Field(default_factory=dict)
+    model_headers: Headers = Field(default_factory=dict)
+    # One attempt at the model, in total: it may reason for minutes before a long answer.
+    model_timeout: Timeout = 540
+    # Without progress. Some servers send nothing while their model reasons or writes a tool call.
+    model_idle_timeout: Timeout = 300
+    # A chat request's budget. It is APP_REQUEST_BUDGET if only that is set.
+    chat_budget: Timeout = 600
+    # With a name, a second model. Without a URL it is on the same server, and has the same key.
+    fallback_model_name: str | None = None
+    fallback_model_url: Url | None = Field(None, repr=False)
+    fallback_model_api_key: Key | None = None
+    fallback_model_api: ApiName | None = None
+    fallback_model_options: Options = Field(default_factory=dict)
+    fallback_model_headers: Headers = Field(default_factory=dict)
+    # How long the first may take to begin. It never gets more than half of the time that is left.
+    fallback_after: Timeout = 30
     # Model calls for each request, and tool calls for each of those: models do loop.
     max_steps: Limit = 16
     max_tool_calls: Limit = 16
@@ -174,6 +228,33 @@ class KitSettings(BaseSettings):
     max_tool_result_chars: Limit = 32_000
     # A JSON file with an `mcpServers` object. Needs the `mcp` extra.
     mcp_config: FilePath | None = None
+
+    def budget_of_a_chat(self) -> float:
+        given = self.model_fields_set
+        follows = "request_budget" in given and "chat_budget" not in given
+        return self.request_budget if follows else self.chat_budget
+
+    def first_model(self) -> ModelChoice:
+        where = self.model_api, self.model_url, self.model_name, self.model_api_key
+        return ModelChoice(*where, self.model_options, self.model_headers)
+
+    def second_model(self) -> ModelChoice | None:
+        if self.fallback_model_name is None:
+            return None
+        # The first model's credentials never go to another server.
+        elsewhere = self.fallback_model_url and ModelChoice(
+            "chat", self.fallback_model_url, "", None, {}, {}
+        )
+        base = elsewhere or self.first_model()
+        return ModelChoice(
+            self.fallback_model_api or base.api,
+            base.url,
+            self.fallback_model_name,
+            self.fallback_model_api_key or base.key,
+            self.fallback_model_options,
+            base.headers | self.fallback_model_headers,
+        )
+
     # [agent:end]
     # [storage:start]
 

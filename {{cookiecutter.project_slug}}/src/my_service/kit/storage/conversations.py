@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic_core import from_json
 
-from ..agent.contract import Message
+from ..agent.contract import STATE, Message, text_of
 from ..agent.transcript import with_earlier_calls
 from ..problems import Problem
 from . import steps
@@ -50,7 +50,7 @@ def read(connection: sa.Connection, owner: str, identifier: str) -> list[Message
         if not _is_answered(replies):
             asked = [{**message, "unanswered": True} for message in asked]
         messages += asked + replies
-    return messages
+    return [{name: each[name] for name in each if name != STATE} for each in messages]
 
 
 def history(connection: sa.Connection, identifier: str, before: int) -> list[Message]:
@@ -112,7 +112,7 @@ def begin_turn(
     max_bytes: int,
 ) -> int:
     """Store the question, and keep other turns out until `end_turn`. Returns its position."""
-    text, title = dumps(asked), dumps(asked[-1]["content"][:80])
+    text, title = dumps(asked), dumps(text_of(asked[-1])[:80])
     values = {"key": identifier, "who": owner, "holder": holder, "replica": replica, "first": title}
     row = connection.execute(_CLAIM, values | {"added": len(text)}).first()
     if row is None:

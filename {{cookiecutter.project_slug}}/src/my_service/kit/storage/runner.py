@@ -6,7 +6,6 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -111,7 +110,7 @@ class Runner:
                     journal = await self._journal_for(attempt, transcript)
                     with journal.active():
                         ending = await self._agent(Turn(attempt.messages), transcript)
-                answer = asdict(ending), transcript.replies()
+                answer = ending.summary(), transcript.replies()
             except Exception as error:
                 answer = report(error), transcript.so_far()
 

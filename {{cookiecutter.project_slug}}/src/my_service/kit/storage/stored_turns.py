@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import anyio
@@ -45,7 +45,7 @@ class StoredTurns:
             end = partial(run, conversations.end_turn, identifier, holder)
             try:
                 await current_journal().remember("position", position)
-                ending = await agent(Turn(messages, turn.options), transcript)
+                ending = await agent(replace(turn, messages=messages), transcript)
                 stored = await end(transcript.replies(), position)
             except BaseException:
                 with bounded_cleanup(0.5, "a turn"), suppress(Unavailable):

@@ -17,4 +17,6 @@ tasks = Gauge("app_tasks", "Tasks in the event loop")
 dropped_logs = Gauge("app_log_lines_dropped", "Lines lost because stderr was blocked")
 # [agent:start]
 first_token = Histogram("app_first_token_seconds", "Time to the first token", buckets=_SECONDS)
+tokens = Counter("app_model_tokens", "Input includes cached; output, reasoning", ["model", "kind"])
+fallbacks = Counter("app_model_fallbacks", "Steps that went to the fallback model", ["reason"])
 # [agent:end]

@@ -6,8 +6,9 @@ from functools import cache, partial
 from typing import Any
 
 import anyio
+import httpx
 import structlog
-from opentelemetry import propagate, trace
+from opentelemetry import trace
 
 from ..concurrency.deadlines import CallTimeout
 from ..upstream.policy import End, Observer
@@ -45,28 +46,17 @@ def request_ended(visit: Visit) -> dict[str, Any]:
 
 
 class CallObserver(Observer):
-    def __init__(self) -> None:
-        self._tracer = trace.get_tracer(__name__) if traces.wanted() else None
-
-    def begin(self, name: str, headers: dict[str, str]) -> End:
-        span = self._start_span(name)
-        if span is not None:
-            propagate.inject(headers, trace.set_span_in_context(span))
-        return partial(_attempt_ended, name, span)
+    def begin(self, name: str, request: httpx.Request, headers: dict[str, str]) -> End:
+        return partial(_call_ended, name, traces.start_http_span(name, request, headers))
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
-        span = self._start_span(name)
         try:
-            if span is None:
-                yield
-            else:
-                with trace.use_span(span, record_exception=False, set_status_on_exception=False):
-                    yield
+            yield
         except BaseException as error:
-            _attempt_ended(name, span, error)
+            _call_ended(name, None, error, None)
             raise
-        _attempt_ended(name, span, None)
+        _call_ended(name, None, None, None)
 
     def retry(self, name: str) -> None:
         metrics.retries.labels(name).inc()
@@ -74,18 +64,15 @@ class CallObserver(Observer):
     def pool(self, name: str, in_use: Callable[[], int]) -> None:
         metrics.pool_use.labels(name).set_function(in_use)
 
-    def _start_span(self, name: str) -> trace.Span | None:
-        return self._tracer.start_span(name, kind=trace.SpanKind.CLIENT) if self._tracer else None
 
-
-def _attempt_ended(name: str, span: trace.Span | None, error: BaseException | None) -> None:
+def _call_ended(
+    name: str, span: trace.Span | None, error: BaseException | None, status: int | None
+) -> None:
     if isinstance(error, Exception):
         outcome = "timed_out" if isinstance(error, CallTimeout) else "failed"
     else:
         outcome = "done" if error is None else "cancelled"
     _calls(name, outcome).inc()
-    if span is not None:  # An error's text may quote a user's, so the span gets only the outcome.
+    if span is not None:
         span.set_attribute("outcome", outcome)
-        if isinstance(error, Exception):
-            span.set_status(trace.StatusCode.ERROR)
-        span.end()
+        traces.end_http_span(span, error, status)

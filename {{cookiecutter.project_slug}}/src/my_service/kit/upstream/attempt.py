@@ -62,7 +62,7 @@ class Attempt(httpx.AsyncByteStream):
             extensions=request.extensions | {"timeout": self._phases, UPSTREAM: link.name},
         )
         self._added: dict[str, str] = {}
-        self._report = link.policy.observer.begin(link.name, self._added)
+        self._report = link.policy.observer.begin(link.name, request, self._added)
         self._response: httpx.Response | None = None
         self._read_ahead = b""
         self._reads = 0
@@ -208,7 +208,7 @@ class Attempt(httpx.AsyncByteStream):
         finally:
             if self._has_slot:
                 self._link.slots.release()
-            self._report(error)
+            self._report(error, self._response.status_code if self._response else None)
 
     async def _close_body(self, response: httpx.Response) -> None:
         stream = cast(httpx.AsyncByteStream, response.stream)
@@ -233,9 +233,10 @@ class Attempt(httpx.AsyncByteStream):
         transient: bool = False,
     ) -> UpstreamError:
         """An `UpstreamError` that is also httpx's `kind`, with no secret in its reason."""
-        reason = self.scrub(reason)
+        words, reason = reason[:4096], self.scrub(reason)
         error = also_httpx(UpstreamError, kind)(self.name, what, reason=reason, transient=transient)
         cast(httpx.RequestError, error).request = self.request
+        error.words = words
         if reason:
             error.add_note(reason)
         return error

@@ -49,6 +49,8 @@ class UpstreamError(Exception):
         super().__init__(f"{upstream} {what}")
         self.upstream, self.reason, self.status = upstream, reason, status
         self.transient, self.retry_after = transient, retry_after
+        self.words = ""
+        """The start of what the upstream said, to tell errors apart by. It is not fit to log."""
 
 
 _joined: dict[tuple[type, type], Any] = {}

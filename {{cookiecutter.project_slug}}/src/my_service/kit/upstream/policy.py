@@ -4,18 +4,21 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-End = Callable[[BaseException | None], None]
+import httpx
+
+End = Callable[[BaseException | None, int | None], None]
+"""Takes the error that ended an attempt, and the status of its reply."""
 
 
 class Observer:
     """This one does nothing."""
 
-    def begin(self, name: str, headers: dict[str, str]) -> End:
+    def begin(self, name: str, request: httpx.Request, headers: dict[str, str]) -> End:
         """An attempt begins. It may add to `headers`. What it returns is told how that ended."""
-        return lambda error: None
+        return lambda error, status: None
 
     def attempt(self, name: str) -> AbstractContextManager[object]:
-        """The same for work that is a block of code, whose own calls count as parts of it."""
+        """The same for work that is a block of code."""
         return nullcontext()
 
     def retry(self, name: str) -> None:

@@ -33,9 +33,9 @@ class Reply:
     def error(self, what: str, reason: str = "", *, transient: bool = False) -> UpstreamError:
         return self._attempt.error(what, reason, transient=transient and not self._progressed)
 
-    def progress(self) -> None:
+    def progress(self, *, may_still_retry: bool = False) -> None:
         """Say that something useful arrived: restart the idle timeout, and rule out a retry."""
-        self._progressed = True
+        self._progressed = self._progressed or not may_still_retry
         if self._idle is not None:
             self._idle.restart()
 
@@ -74,7 +74,7 @@ class Reply:
         with anyio.move_on_after(0.1), suppress(UpstreamError):
             while len(words) < 4096 and (chunk := await self.receive()):
                 words += chunk
-        return UpstreamError(
+        error = UpstreamError(
             self._attempt.name,
             f"answered {self.status}",
             reason=self._attempt.scrub(words.decode(errors="replace")),
@@ -82,6 +82,8 @@ class Reply:
             transient=is_transient(self.status, self.headers, words),
             retry_after=parse_retry_after(self.headers),
         )
+        error.words = words.decode(errors="replace")
+        return error
 
 
 def once(content: bytes) -> Receive:

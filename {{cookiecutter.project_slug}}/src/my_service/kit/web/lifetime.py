@@ -167,7 +167,7 @@ class RequestLifetime:
             await self.app(exchange.scope, exchange.receive, exchange.send)
             return
         own = rules_at_the_start(exchange.scope)
-        seconds = own.budget or rules.budget
+        seconds = own.budget or rules.budgets.get(exchange.path, rules.budget)
         max_bytes = own.max_body_bytes or rules.max_body_bytes or math.inf
 
         async def checked(scope: Scope, receive: Receive, send: Send) -> None:

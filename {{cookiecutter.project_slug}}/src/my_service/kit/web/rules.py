@@ -46,6 +46,8 @@ class Rules:
 
     budget: float = 120
     """For one request, upload included. Its background tasks get as much again."""
+    budgets: Mapping[str, float] = field(default_factory=dict)
+    """For paths whose budget, unlike one in `route_rules`, is not known until the app starts."""
     heartbeat: float = 10
     """How long an `EventStream` may be silent before it sends a comment."""
     max_body_bytes: int | None = None

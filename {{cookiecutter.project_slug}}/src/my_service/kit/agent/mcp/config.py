@@ -2,21 +2,42 @@
 
 import logging
 import os
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+import json5
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from ...runtime.environment import SettingsError, read_text
 from ...runtime.references import expand
-from ...runtime.settings import Timeout, Url, parse_json
+from ...runtime.settings import Timeout, Url
 
 log = logging.getLogger(__name__)
 
-_Expanded = BeforeValidator(
-    lambda text: expand(text, os.environ) if isinstance(text, str) else text
+_ABOUT_THE_NETWORK = re.compile(
+    r"(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS|REQUESTS_CA_BUNDLE",
+    re.IGNORECASE,
 )
+
+
+def _expand(value: object) -> object:
+    """VS Code allows a number in `env`, and has two variables of its own."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    editors = {"workspaceFolder": os.getcwd(), "userHome": os.path.expanduser("~")}
+    return expand(value, {**editors, **os.environ}) if isinstance(value, str) else value
+
+
+_Expanded = BeforeValidator(_expand)
 Text = Annotated[str, _Expanded]
 
 
@@ -38,14 +59,19 @@ class _Section(BaseModel, extra="forbid", hide_input_in_errors=True):
 
 class ServerConfig(_Section):
     # Other clients read `timeout` as seconds or as milliseconds, so ours has another name.
-    harmless = ("alwaysAllow", "autoApprove", "description", "icon", "name", "timeout", "trust")
+    harmless = (
+        *("alwaysAllow", "autoApprove", "description", "icon", "name", "timeout", "trust"),
+        *("dev", "gallery", "version"),
+    )
 
     type: Literal["stdio", "http", "streamable-http", "streamableHttp"] | None = None
     command: Text | None = Field(None, min_length=1)
     args: list[Text] = Field(default_factory=list)
     env: dict[str, Text] = Field(default_factory=dict)
     cwd: Text | None = None
-    url: Annotated[Url, _Expanded] | None = None
+    url: Annotated[Url, _Expanded] | None = Field(
+        None, validation_alias=AliasChoices("url", "httpUrl", "serverUrl")
+    )
     headers: dict[str, Text] = Field(default_factory=dict)
     disabled: bool = False
     enabled: bool = True
@@ -59,6 +85,11 @@ class ServerConfig(_Section):
         if (self.command is None) == (self.url is None):
             raise ValueError("needs either `command` or `url`")
         return self
+
+    def environment(self) -> dict[str, str]:
+        """A server gets none of our secrets. To download itself, it needs our proxy settings."""
+        names = filter(_ABOUT_THE_NETWORK.fullmatch, os.environ)
+        return {name: os.environ[name] for name in names} | self.env
 
     def allows(self, names: list[str]) -> bool:
         """Whether the tool that goes by these names may be used. Exclusion wins."""
@@ -87,14 +118,16 @@ class _File(_Section):
     harmless = ("$schema", "globalShortcut", "inputs", "preferences")
 
     servers: dict[str, Annotated[ServerConfig | None, BeforeValidator(_none_if_off)]] = Field(
-        alias="mcpServers"
+        validation_alias=AliasChoices("mcpServers", "servers")  # The second is VS Code's.
     )
 
 
 def read_config(path: Path) -> dict[str, ServerConfig]:
     """The servers that are switched on. Raises `SettingsError`."""
     try:
-        servers = _File.model_validate(parse_json(read_text(path))).servers
+        servers = _File.model_validate(
+            json5.loads(read_text(path), allow_duplicate_keys=False)
+        ).servers
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "top level"
@@ -103,7 +136,8 @@ def read_config(path: Path) -> dict[str, ServerConfig]:
             reason = "an unknown key. Remove it: ignoring it might allow what it forbids"
         raise SettingsError(f"APP_MCP_CONFIG: {where}: {reason}") from None
     except ValueError as error:
-        raise SettingsError(f"APP_MCP_CONFIG: {error}") from None
+        where = str(error).replace("<string>:", "line ")
+        raise SettingsError(f"APP_MCP_CONFIG: not valid JSON: {where}") from None
     return {
         name: each for name, each in servers.items() if each and each.enabled and not each.disabled
     }

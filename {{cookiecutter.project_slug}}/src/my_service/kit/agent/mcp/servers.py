@@ -19,7 +19,7 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters, types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from ...concurrency.deadlines import call_timeout
 from ...concurrency.fanout import fan_out
@@ -28,6 +28,7 @@ from ...runtime.lifespan import Runtime
 from ...runtime.settings import KitSettings
 from ..registry import Context, OutcomeUnknown, Tool, ToolError
 from .config import ServerConfig, read_config
+from .results import describe_error, describe_result
 from .stderr import open_stderr
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ _CONNECT_TIMEOUT = 60  # The first run of `npx` or `uvx` downloads the server.
 _START_WAIT = 5
 _CHECK_EVERY = 5
 _LONGEST_BACKOFF = 5
+_REFUSED_CHECKS = 2
 _REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 
 
@@ -49,6 +51,7 @@ class Connection:
         self._client: Client | None = None
         self._offered: dict[str, Tool] = {}
         self._doubt = anyio.Event()
+        self._calls = 0
 
     async def keep_open(self) -> None:
         backoff = 0.1
@@ -73,16 +76,33 @@ class Connection:
                 client = await stack.enter_async_context(await self._create_client(stack))
                 connecting.deadline = float("inf")
                 try:
-                    while True:  # Listing the tools is also the health check.
-                        self._doubt = anyio.Event()
-                        with call_timeout(self._timeout, self._name):
-                            await self._refresh(client)
-                        self._client = client
-                        self.tried.set()
-                        with anyio.move_on_after(_CHECK_EVERY):
-                            await self._doubt.wait()
+                    await self._watch(client)
+                except Exception:
+                    # The server may still be answering them, and each has its own timeout.
+                    self._client = None
+                    while self._calls:  # noqa: ASYNC110 (only after a failed check)
+                        await anyio.sleep(0.05)
+                    raise
                 finally:
                     self._client = None
+
+    async def _watch(self, client: Client) -> None:
+        """Listing the tools is also the health check."""
+        refusals = 0
+        while True:
+            self._doubt = anyio.Event()
+            try:
+                with call_timeout(self._timeout, self._name):
+                    await self._refresh(client)
+                self._client, refusals = client, 0
+            except MCPError as error:  # A 429 or a 503 says that it is busy, not that it has gone.
+                refusals += 1
+                is_lost = error.code in (types.CONNECTION_CLOSED, types.INVALID_REQUEST)
+                if is_lost or refusals > _REFUSED_CHECKS or self._client is None:
+                    raise
+            self.tried.set()
+            with anyio.move_on_after(_CHECK_EVERY):
+                await self._doubt.wait()
 
     async def _create_client(self, stack: AsyncExitStack) -> Client:
         config = self._config
@@ -101,8 +121,9 @@ class Connection:
                 str(Path(__file__).with_name("tether.py")),
                 *command,
             ]
+        env = config.environment()
         server = StdioServerParameters(
-            command=command[0], args=command[1:], env=config.env, cwd=config.cwd
+            command=command[0], args=command[1:], env=env, cwd=config.cwd
         )
         stderr = stack.enter_context(
             await anyio.to_thread.run_sync(open_stderr, self._name, config)
@@ -133,7 +154,7 @@ class Connection:
         return Tool(
             name=name,
             description=remote.description or "",
-            parameters=remote.input_schema,
+            parameters=with_properties(remote.input_schema),
             run=partial(self._call, remote.name),
             check=self._prepare,
             timeout=self._timeout,
@@ -153,14 +174,14 @@ class Connection:
 
     async def _call(self, name: str, arguments: str, context: Context[Any]) -> str:
         client, values = self._prepare(arguments)
+        self._calls += 1
         try:
             result = await client.call_tool(name, values)
         except MCPError as error:
             self._doubt.set()  # Check on the server now: it may have died.
-            # A refusal of the call is the model's to read. A transport's words may hold the URL.
-            if error.code in _REFUSALS:
-                raise ToolError(f"the MCP server {self._name} failed: {error.message}") from None
-            raise OutcomeUnknown(f"the MCP server {self._name} failed: code {error.code}") from None
+            kind = ToolError if error.code in _REFUSALS else OutcomeUnknown
+            words = describe_error(error, self._config)
+            raise kind(f"the MCP server {self._name} failed: {words}") from None
         except Exception as error:
             # Only the type: the SDK's text quotes a result that is malformed or breaks its schema.
             what = f"the MCP server {self._name} sent no usable result ({type(error).__name__})"
@@ -170,14 +191,17 @@ class Connection:
             # The call timed out or its client left. Check now whether the server has hung.
             self._doubt.set()
             raise
-        parts = [
-            getattr(getattr(part, "resource", part), "text", f"[{part.type} left out]")
-            for part in result.content
-        ]
-        text = "\n".join(parts) if parts else to_json(result.structured_content).decode()
+        finally:
+            self._calls -= 1
+        text = describe_result(result)
         if result.is_error:
             raise ToolError(text)
         return text
+
+
+def with_properties(schema: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI refuses a whole request over one tool whose schema lacks these."""
+    return {**schema, "type": "object", "properties": schema.get("properties") or {}}
 
 
 async def open_servers(runtime: Runtime[KitSettings], path: Path) -> dict[str, Tool]:

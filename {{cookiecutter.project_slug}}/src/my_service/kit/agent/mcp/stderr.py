@@ -20,8 +20,9 @@ def open_stderr(server: str, config: ServerConfig) -> TextIO:
     """Return the file for the server to write to. Close it once the server has ended. It blocks."""
     read_end, write_end = os.pipe()
     arguments = [each.rpartition("=")[2] for each in config.args]  # As in --token=VALUE.
-    secrets = [*secrets_in(config.env.values()), *arguments]
-    sent = "\n".join([*config.env.values(), *config.args]).encode(errors="replace")
+    values = config.environment().values()
+    secrets = [*secrets_in(values), *arguments]
+    sent = "\n".join([*values, *config.args]).encode(errors="replace")
 
     def relay() -> None:
         with open(read_end, encoding="utf-8", errors="replace") as pipe:

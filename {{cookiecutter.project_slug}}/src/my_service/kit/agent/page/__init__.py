@@ -29,7 +29,7 @@ async def config(request: Request) -> dict[str, Any]:
     settings = provided(request, Runtime).settings
     return {
         "name": request.app.title,
-        "budget": settings.request_budget,
+        "budget": settings.budget_of_a_chat(),
         "needs_key": bool(settings.api_keys),
         "scripted": settings.model_name == "scripted",
     }

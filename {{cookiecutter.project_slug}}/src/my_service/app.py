@@ -56,7 +56,7 @@ async def identify(connection: HTTPConnection) -> str:
 
 
 # Every other route goes through `identify`, except the probes and `route_rules(public=True)`.
-PUBLIC = {"/docs", "/openapi.json"}
+PUBLIC = {"GET /docs", "GET /docs/oauth2-redirect", "GET /openapi.json"}
 PUBLIC |= page.PATHS  # [agent]
 
 # Every route gets a budget, stops or finishes when its client leaves, and is drained at shutdown.

@@ -219,3 +219,38 @@ def test_a_forwarded_host_cannot_pass_for_loopback(monkeypatch):
     with TestClient(app_module.create_app(), "http://127.0.0.1", client=("127.0.0.1", 1)) as client:
         headers = {"host": "rebound.example", "x-forwarded-host": "localhost"}
         assert client.get("/v1/search?q=x", headers=headers).status_code == 403
+
+
+def test_nothing_closed_is_reached_through_a_public_path(monkeypatch):
+    app = app_module.create_app()
+    app.get("/secret")(lambda: "private")
+    app.post("/{anything}")(lambda: "private")
+    app.put("/hooks/pay/", dependencies=[route_rules(public=True)])(lambda: "thanks")
+    app.mount("/files", route_rules(public=True)(PlainTextResponse("a file")))
+
+    @app.middleware("http")
+    async def reroute(request, call_next):
+        request.scope["path"] = request.scope["path"].replace("/files/up", "")
+        return await call_next(request)
+
+    monkeypatch.setenv("APP_API_KEYS", "key")
+    with TestClient(app) as client:
+        assert client.get("/files/up/secret").status_code == 401
+        assert client.get("/files/up/secret", headers=KEY).json() == "private"
+        assert client.post("/docs").status_code == client.post("/metrics").status_code == 401
+        assert client.head("/docs").status_code == client.put("/hooks/pay").status_code == 200
+
+
+def test_what_identify_raises_reaches_the_apps_handlers_and_any_origin_gets_no_cookie(monkeypatch):
+    async def by_cookie(connection):
+        return connection.cookies["user"]
+
+    monkeypatch.setenv("APP_CORS_ORIGINS", "*")
+    monkeypatch.setattr(app_module, "identify", by_cookie)
+    app = app_module.create_app()
+    app.add_exception_handler(KeyError, lambda *_: PlainTextResponse("sign in", 401))
+    with TestClient(app) as client:
+        assert client.get("/v1/search?q=x").text == "sign in"
+        assert (
+            ending(client.get("/v1/search?q=x", headers=SHOP | {"cookie": "user=a"})) == "forbidden"
+        )

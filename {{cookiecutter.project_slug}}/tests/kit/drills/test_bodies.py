@@ -1,5 +1,7 @@
 """Bodies that are streamed through the service, in either direction."""
 
+import gc
+import logging
 import socket
 import struct
 import threading
@@ -20,6 +22,8 @@ from ..support.events import ending
 from ..support.service import raw_request
 from ..support.upstream import answer_with, assert_released, quick_source, wait_for_calls
 from ..support.waiting import eventually, takes
+
+log = logging.getLogger(__name__)
 
 MEGABYTE = b"x" * 1_000_000
 
@@ -61,6 +65,23 @@ def add_routes():
         kept.append(pieces())  # So that the garbage collector cannot be what closes it.
         return StreamingResponse(kept[-1])
 
+    @router.get("/lines")
+    async def lines(sources: Sources):
+        try:
+            while True:
+                yield "x" * 100_000
+        finally:
+            await sources["docs"].post_json("cleaned-up", {})
+
+    @router.get("/blocking")
+    def blocking():
+        try:
+            while True:
+                yield "x" * 100_000
+        finally:
+            log.warning("closed")
+
+    gc.disable()
     kept = []
     router.get("/file")(lambda: FileResponse(__file__))
 
@@ -156,9 +177,12 @@ def test_starlettes_own_responses_work_and_a_generator_is_closed(serve, upstream
     service = serve(add_routes, env={"ALLOW_BLOCKING_CALLS": "1"})
     with takes(0), service.connect(raw_request("/generator?first=30")) as client:
         assert client.recv(4096).startswith(b"HTTP/1.1 200")
-    with service.connect(raw_request("/generator")) as client:
-        client.recv(4096)
-    wait_for_calls(upstream, 1, "/docs/cleaned-up")
+    for path in ("/generator", "/lines", "/blocking"):
+        with service.connect(raw_request(path), 4096) as client:
+            client.recv(4096)
+            time.sleep(0.15)  # Until it is behind, and the generator is at its `yield`.
+    wait_for_calls(upstream, 2, "/docs/cleaned-up")
+    eventually(lambda: len(service.lines("closed")) == 1)
     part = service.get("/file", headers={"range": "bytes=3-8"})
     assert (part.status_code, part.text) == (206, "Bodies")
 

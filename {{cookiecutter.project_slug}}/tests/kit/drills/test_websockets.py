@@ -41,9 +41,16 @@ def add_routes():
             await websocket.send_bytes(b"x" * 200_000)
 
     @router.websocket("/deaf")
+    @route_rules(cancel_on_disconnect=True)
     async def deaf(websocket: WebSocket):
         await websocket.accept()
         await anyio.sleep_forever()
+
+    @router.websocket("/at-once")
+    async def at_once(websocket: WebSocket, sources: Sources):
+        await websocket.accept()
+        await anyio.sleep(1.2)
+        await sources["docs"].post_json("order", {})
 
     @router.websocket("/watch")
     @route_rules(cancel_on_disconnect=True)
@@ -117,6 +124,8 @@ def test_a_peer_that_is_dead_or_stops_reading_is_cut_off_and_a_live_one_is_not(s
         paths = ("/echo", "/flood", "/deaf")
         silent = [service.connect(raw_request(path, **UPGRADE), 4096) for path in paths]
         try:
+            silent[2].recv(4096)
+            silent[2].sendall(b"\x81\x82\0\0\0\0hi")  # A message that its handler never reads.
             outcomes(service, 3)
         finally:
             for each in silent:
@@ -130,11 +139,15 @@ def test_a_client_that_leaves_lets_a_write_end_and_cancels_a_route_that_asks(ser
     upstream.scripts["/docs/charge"] = lambda call: (call.pause(0.3), quick_source(call))
     upstream.scripts |= {"/docs/order": quick_source, "/news": lambda call: call.hang()}
     service = serve(add_routes)
-    with open_socket(service) as writer, open_socket(service, "/watch"):
+    with (
+        open_socket(service) as writer,
+        open_socket(service, "/watch"),
+        open_socket(service, "/at-once"),
+    ):
         writer.send("order")
         wait_for_calls(upstream, 2)
     assert_released(upstream.calls_to("/news"))
-    wait_for_calls(upstream, 1, "/docs/order")
+    wait_for_calls(upstream, 2, "/docs/order")
 
 
 def test_shutdown_closes_each_session_after_its_current_message(serve, upstream):

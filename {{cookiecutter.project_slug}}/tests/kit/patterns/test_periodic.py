@@ -1,3 +1,7 @@
+import threading
+import uuid
+from functools import partial
+
 import anyio
 import pytest
 
@@ -50,10 +54,18 @@ async def test_rounds_never_overlap_and_shutdown_waits_for_the_last():
 async def test_a_budget_that_can_never_take_effect_is_a_warning_once(caplog):
     with budget(120, "the outer job"):
         for _ in range(2):
-            with budget(120, "one that fits"), budget(600, f"the import {id(caplog)}"):
+            with budget(120, "one that fits"), budget(600, f"the import {uuid.uuid4()}"):
                 pass
         with anyio.CancelScope(shield=True), budget(600, "one behind a shield"):
             await anyio.lowlevel.checkpoint()
     assert [each.getMessage()[:34] for each in caplog.records] == [
         "the budget of 600 s for the import"
     ]
+
+
+async def test_a_plain_function_runs_in_a_thread():
+    threads = []
+    with anyio.CancelScope() as scope:
+        stop = partial(anyio.from_thread.run_sync, scope.cancel)
+        await every(5, lambda: (threads.append(threading.current_thread()), stop()))
+    assert threads != [threading.current_thread()]

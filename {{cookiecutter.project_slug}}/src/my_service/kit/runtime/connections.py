@@ -212,8 +212,12 @@ class Connection(H11Protocol):
             if start == 0 or time_left() > 0:
                 self.stalled_since = anyio.current_time()
             # A write that is cancelled half-way would corrupt the reply.
-            with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (`close_overdue` is its bound)
-                await self._server.protocol_send(RawData(data[start : start + SLICE]))
+            try:
+                with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (`close_overdue` is its bound)
+                    await self._server.protocol_send(RawData(data[start : start + SLICE]))
+            except asyncio.CancelledError:  # As from `asyncio.wait_for`, which no shield holds off.
+                self.abort()
+                raise
             if self._closed:
                 return
         self.stalled_since = math.inf

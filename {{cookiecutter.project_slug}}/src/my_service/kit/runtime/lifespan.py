@@ -97,7 +97,7 @@ class Runtime(Generic[Settings]):
         await self.enter(in_background(partial(self.stop.supervise, name, task)))
 
     async def every(
-        self, seconds: float, fn: Callable[[], Awaitable[object]], *, timeout: float | None = None
+        self, seconds: float, fn: Callable[[], object], *, timeout: float | None = None
     ) -> None:
         """Start the kit's `every` in the background. Shutdown drains a round as it does a request.
 

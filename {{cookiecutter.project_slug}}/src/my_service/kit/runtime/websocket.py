@@ -6,7 +6,6 @@ and tells the app that every close was abnormal.
 
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from urllib.parse import unquote
 
 import anyio
@@ -19,6 +18,10 @@ from wsproto.utilities import RemoteProtocolError
 from ..web.sessions import MAX_MESSAGE_BYTES, TOO_BIG
 
 _ABNORMAL = 1006
+# Pongs and the close frame queue behind messages, so a few that the app never reads must not stop
+# the reading. Past this, the client waits for the app.
+_READ_AHEAD = 256 * 1024
+_BYTES_PER_MESSAGE = 300
 # After our close frame, the client gets this long to send its own. Closing the socket on unread
 # data resets it, and the client might lose our frame.
 _CLOSING_TIME = 1.0
@@ -49,8 +52,10 @@ class WebSocket:
         self._scope, self._write, self._abort = scope, write, abort
         self._protocol = WSConnection(ConnectionType.SERVER)
         self._writing = anyio.Lock(fast_acquire=True)  # A large frame is written in slices.
-        # It holds no message, so the socket is not read while the app is behind.
-        self._deliver, self._inbox = anyio.create_memory_object_stream[Message]()
+        self._deliver, self._inbox = anyio.create_memory_object_stream[tuple[Message, int]](
+            math.inf
+        )
+        self._unread, self._has_room = 0, anyio.Event()
         self._part = bytearray()
         self._ending: Message | None = None
         self._connected = False
@@ -68,7 +73,6 @@ class WebSocket:
                     await app(self._scope, self._receive, self._send)
                 finally:
                     self._end(_ABNORMAL)
-                    self._inbox.close()
                 if self._protocol.state is ConnectionState.LOCAL_CLOSING:
                     with anyio.move_on_after(_CLOSING_TIME):
                         await self._over.wait()
@@ -123,9 +127,12 @@ class WebSocket:
             await self._close(TOO_BIG, "body_too_large")
         elif event.message_finished:
             content = {"text": self._part.decode()} if is_text else {"bytes": bytes(self._part)}
-            self._part = bytearray()
-            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                await self._deliver.send({"type": "websocket.receive", **content})
+            size, self._part = len(self._part) + _BYTES_PER_MESSAGE, bytearray()
+            self._deliver.send_nowait(({"type": "websocket.receive", **content}, size))
+            self._unread += size
+            while self._unread > _READ_AHEAD and self._ending is None:
+                self._has_room = anyio.Event()
+                await self._has_room.wait()
 
     def connection_lost(self) -> None:
         self._end(_ABNORMAL)
@@ -135,15 +142,19 @@ class WebSocket:
         if self._ending is None:
             self._ending = {"type": "websocket.disconnect", "code": int(code), "reason": reason}
             self._deliver.close()
+            self._has_room.set()
 
     async def _receive(self) -> Message:
         if not self._connected:
             self._connected = True
             return {"type": "websocket.connect"}
         try:
-            return await self._inbox.receive()
+            message, size = await self._inbox.receive()
         except anyio.EndOfStream:
             return self._ending or {}
+        self._unread -= size
+        self._has_room.set()
+        return message
 
     async def _send(self, message: Message) -> None:
         if self._ending is not None:

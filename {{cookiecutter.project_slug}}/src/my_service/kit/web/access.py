@@ -36,6 +36,7 @@ class Access:
     identify: Identify
     any_host: bool = False
     public: Collection[str] = ()
+    """Each is a path, for any method, or such as "GET /docs", which covers HEAD too."""
     origins: Collection[str] = ()
 
     async def check(self, scope: Scope, *, public: bool) -> str:
@@ -43,7 +44,8 @@ class Access:
         if not self.any_host and not _is_local(scope, headers):
             detail = "without APP_API_KEYS, only loopback addresses and names are served"
             raise Problem(403, "forbidden", detail)
-        public = public or route_path(scope) in self.public
+        path, method = route_path(scope), scope.get("method", "").replace("HEAD", "GET")
+        public = public or path in self.public or f"{method} {path}" in self.public
         # Browsers apply no CORS to a WebSocket, so any page could read what it says.
         if scope["type"] == "websocket":
             self._check_site(scope, headers)
@@ -59,7 +61,8 @@ class Access:
     def _check_site(self, scope: Scope, headers: Mapping[bytes, bytes]) -> None:
         """Another site's page can make a browser send requests, with its cookies and network."""
         origin = headers.get(b"origin", b"").decode("latin-1")
-        if not _is_cross_site(headers) or origin in self.origins or "*" in self.origins:
+        any_will_do = "*" in self.origins and b"cookie" not in headers
+        if not _is_cross_site(headers) or origin in self.origins or any_will_do:
             return
         if origin and (cors := scope[VISIT].cors) is not None:
             kind, arguments, options = cors

@@ -299,11 +299,10 @@ class Exchange:
         self, problem: Problem, send: Send, has_begun: bool, *, needs_cors: bool
     ) -> None:
         if not has_begun:
-            reply: ASGIApp = problem_reply(problem, self._format_problem)
-            if needs_cors and self.cors is not None:
-                kind, arguments, options = self.cors
-                reply = kind(reply, *arguments, **options)
-            await reply(self.scope, self.receive, send)
+            reply = problem_reply(problem, self._format_problem)
+            await with_cors(reply, self.cors if needs_cors else None)(
+                self.scope, self.receive, send
+            )
         elif self._encode_error is not None:
             event = self._encode_error(problem.body(self.request_id))
             await send({"type": "http.response.body", "body": event})
@@ -314,6 +313,14 @@ def problem_reply(problem: Problem, shape: Callable[[ProblemBody], object] | Non
     body = problem.body(request_id.get())
     content = to_json(body if shape is None else shape(body), fallback=str)
     return Response(content, problem.status, problem.headers, MEDIA_TYPE)
+
+
+def with_cors(reply: ASGIApp, cors: Middleware | None) -> ASGIApp:
+    if cors is None:
+        return reply
+    kind, arguments, options = cors
+    wrapped: ASGIApp = kind(reply, *arguments, **options)
+    return wrapped
 
 
 def is_last(message: Message) -> bool:

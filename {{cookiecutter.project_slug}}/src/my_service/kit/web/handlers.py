@@ -6,8 +6,12 @@ From the outside in, each app and each app that is mounted in it gets these laye
 """
 
 import logging
+import traceback
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import anyio
 from fastapi import FastAPI, Response
 from fastapi.exception_handlers import (
     http_exception_handler,
@@ -19,6 +23,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -35,12 +40,13 @@ from ..problems import (
     translates_foreign_errors,
     worst_leaf,
 )
-from .exchange import VISIT, Exchange, is_last
-from .rules import app_mounted_at
+from .exchange import VISIT, Exchange, is_last, with_cors
+from .rules import Gate, app_mounted_at, rules_at_the_start
 from .starlette_streams import keeping_cuts
 
 log = logging.getLogger(__name__)
 
+_LET_IN_UNNAMED = "let_in_unnamed"
 _CODES = {401: "unauthorized", 403: "forbidden", 404: "not_found", 413: "body_too_large"}
 
 
@@ -106,21 +112,66 @@ class _Unwrap:
     problems: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if _LET_IN_UNNAMED in scope:
+            await _check_again_if_rerouted(scope)
         try:
             await self.app(scope, receive, send)
         except ExceptionGroup as group:
-            if scope["type"] == "lifespan":
+            if VISIT not in scope:
                 raise
             errors = leaves(group)
+            # This is how FastAPI's own event streams end when a client that was behind leaves.
+            if scope[VISIT].client_left and group.split(anyio.BrokenResourceError)[1] is None:
+                for error in errors:
+                    traceback.clear_frames(error.__traceback__)  # They hold its generator open.
+                raise ClientDisconnect from None
             if len(errors) > 1 and not all(map(self._is_handled, errors)):
                 raise  # A crash. Whoever reports it should see all of it.
             with unwrap_single():  # It keeps the error's own cause and context.
                 raise BaseExceptionGroup("", [worst_leaf(group, self._is_handled)]) from None
 
     def _is_handled(self, error: BaseException) -> bool:
-        handlers = self.owner.exception_handlers
-        has_handler = any(kind in handlers for kind in type(error).__mro__ if kind is not Exception)
-        return has_handler or is_expected(error, foreign=self.problems)
+        return _has_handler(self.owner, error) or is_expected(error, foreign=self.problems)
+
+
+def _has_handler(app: Starlette, error: BaseException) -> bool:
+    """One of the app's own, and not for crashes."""
+    kinds: list[object] = [*type(error).__mro__, getattr(error, "status_code", None)]
+    found = (app.exception_handlers.get(each) for each in kinds if each not in (Exception, 500))
+    return any(each not in (None, _as_problem) for each in found)
+
+
+async def let_in(visit: Any, gate: Gate | None, *, public: bool) -> bool:
+    """Set the caller, or raise the refusal. False if a handler of the app's has answered that."""
+    scope = visit.scope
+    if gate is None:
+        return True
+
+    try:
+        visit.caller = await gate.check(scope, public=public)
+    except Exception as error:
+        if not _has_handler(scope["app"], error):
+            raise
+        reply: ASGIApp = ExceptionMiddleware(
+            partial(_raise, error), scope["app"].exception_handlers
+        )
+        await with_cors(reply, visit.cors)(scope, visit.receive, visit.send)
+        return False
+    if not visit.caller:
+        scope[_LET_IN_UNNAMED] = gate, scope["path"], scope.get("method")
+    return True
+
+
+async def _check_again_if_rerouted(scope: Scope) -> None:
+    """Middleware may have turned a public path into one that is not."""
+    gate, *asked_for = scope[_LET_IN_UNNAMED]
+    if asked_for != [scope["path"], scope.get("method")]:
+        public = bool(rules_at_the_start(scope).public)
+        scope[VISIT].caller = await gate.check(scope, public=public)
+
+
+async def _raise(error: Exception, *_: object) -> None:
+    raise error
 
 
 @dataclass

@@ -18,7 +18,7 @@ from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..context import request_id
 from ..problems import CRASH, Problem, is_expected, report
 from .exchange import VISIT, Exchange
-from .handlers import add_handlers, answer, cors_of
+from .handlers import add_handlers, answer, cors_of, let_in
 from .rules import Rules, rules_at_the_start
 from .sessions import Session
 from .starlette_streams import close_generators
@@ -107,7 +107,7 @@ class RequestLifetime:
             visit.record(report(ShuttingDown()))
             raise
         finally:
-            if visit.path not in rules.probes:
+            if not _is_a_probe(visit, rules):
                 rules.on_end(visit)
             del scope[VISIT]  # Or the request's body would wait for the garbage collector.
             visit.close()
@@ -160,7 +160,7 @@ class RequestLifetime:
     async def _run(
         self, exchange: Exchange, rules: Rules, start_soon: Callable[..., object] | None
     ) -> None:
-        if exchange.path in rules.probes:
+        if _is_a_probe(exchange, rules):
             if rules.access is not None:
                 await rules.access.check(exchange.scope, public=True)
             exchange.upload.discard()
@@ -171,8 +171,8 @@ class RequestLifetime:
         max_bytes = own.max_body_bytes or rules.max_body_bytes or math.inf
 
         async def checked(scope: Scope, receive: Receive, send: Send) -> None:
-            if rules.access is not None:
-                exchange.caller = await rules.access.check(scope, public=bool(own.public))
+            if not await let_in(exchange, rules.access, public=bool(own.public)):
+                return
             length = exchange.headers.get(b"content-length", b"")
             if length.isdigit() and float(length) > max_bytes:
                 raise too_large(max_bytes)
@@ -189,6 +189,10 @@ class RequestLifetime:
             return CRASH
         scope[CRASH_IS_LOGGED] = True
         return report(error)
+
+
+def _is_a_probe(visit: Exchange | Session, rules: Rules) -> bool:
+    return visit.path in rules.probes and visit.scope.get("method") in ("GET", "HEAD")
 
 
 def _new_id() -> str:

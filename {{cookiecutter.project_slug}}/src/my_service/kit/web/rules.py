@@ -59,7 +59,7 @@ class Rules:
     outermost: Sequence[Middleware] = ()
     """Middleware that comes before these rules. All of the app's own comes after them."""
     probes: Collection[str] = ()
-    """Paths that are never shed, drained or passed to `on_end`."""
+    """Paths at which a GET is public, and is never shed, drained or passed to `on_end`."""
     problem_formats: Mapping[str, Callable[[ProblemBody], object]] = field(default_factory=dict)
     """For paths whose clients look for an error in a shape of their own."""
     on_end: Callable[[Visit], object] = lambda visit: None
@@ -91,7 +91,8 @@ class route_rules(params.Depends):
         app.mount("/static", route_rules(public=True)(StaticFiles(directory="static")))
 
     The rule that is nearest to the route wins. A `public` route is served to anyone, with no
-    caller. A WebSocket has no `budget` unless it sets one here.
+    caller. A WebSocket has no `budget` unless it sets one here. The decorator marks the function,
+    so for one that serves several routes, put the rules in each route's `dependencies`.
 
     By default a client that leaves, or whose `X-Request-Timeout-Ms` runs out, cancels a GET, HEAD
     or OPTIONS handler, and any other handler runs to its end. Pass `cancel_on_disconnect=True`
@@ -138,6 +139,10 @@ def rules_of_route(scope: Scope) -> RouteRules:
     holders = list(_holders(routes, scope))
     if not holders and scope.get("method") == "HEAD":  # FastAPI answers it with the GET handler.
         holders = list(_holders(routes, {**scope, "method": "GET"}))
+    if not holders and scope["app"].router.redirect_slashes:  # It will only be redirected there.
+        path = scope["path"]
+        other = path.rstrip("/") if path.endswith("/") else f"{path}/"
+        holders = list(_holders(routes, {**scope, "path": other}))
     return _merged(holders)
 
 

@@ -2,7 +2,6 @@
 
 It is admitted, checked and drained like a request. A handler whose client has left learns of it at
 its next `receive` or `send`, as it does in plain FastAPI, and has one request's budget to end in.
-One that only waits for something to send might never learn of it, so that one is cancelled.
 """
 
 import math
@@ -20,15 +19,17 @@ from ..context import request_id
 from ..problems import CLIENT_LEFT, Problem
 from .departure import when_connection_is_lost
 from .exchange import LAST_WORD_TIMEOUT, MESSAGES_PER_CHECKPOINT, problem_reply
+from .handlers import let_in
 from .rules import Rules, route_path, rules_of_route
 
 MAX_MESSAGE_BYTES = "max_message_bytes"
 """Set in the scope, so that our own server can refuse a message before it has all arrived."""
 BEARER = "bearer"
 """A browser cannot set headers on a WebSocket, so it sends this and a key as its subprotocols."""
-_TIME_TO_NOTICE = 1.0
+# At shutdown, a handler gets this long after a message to answer it. One that has not asked for the
+# next message by then may never do so, as when the first one was a subscription.
+_TIME_TO_ANSWER = 5.0
 NORMAL, GOING_AWAY, REFUSED, TOO_BIG, FAILED, TRY_LATER = 1000, 1001, 1008, 1009, 1011, 1013
-_OUTLIVED = Problem(504, "budget_exceeded", "the handler ran on after its session was closed")
 
 
 class Session:
@@ -44,9 +45,9 @@ class Session:
         self._own = rules_of_route(scope)
         self._max_bytes = self._own.max_body_bytes or rules.max_body_bytes or math.inf
         self._handler = anyio.CancelScope()
-        self._closed = self._handling_a_message = self._shutting_down = self._app_knows = False
-        self._ended_at = math.inf
-        self._may_close = anyio.Event()
+        self._closed = False
+        self._answer_due = -math.inf
+        self._shutting_down = anyio.Event()
         self._sent = 0
         self._offered_bearer = _move_key_to_header(scope)
         scope[MAX_MESSAGE_BYTES] = self._max_bytes
@@ -55,17 +56,17 @@ class Session:
     async def run(self, app: ASGIApp) -> None:
         """Run the app as one unit of work. Raises whatever stopped it."""
         rules, own = self._rules, self._own
-        with rules.drain.admit(), rules.drain.on_wind_down(self._wind_down):
-            if rules.access is not None:
-                with budget(rules.budget, "the handshake"):
-                    self.caller = await rules.access.check(self.scope, public=bool(own.public))
+        with rules.drain.admit(), rules.drain.on_wind_down(self._shutting_down.set):
+            with budget(rules.budget, "the handshake"):
+                if not await let_in(self, rules.access, public=bool(own.public)):
+                    return
             with budget(own.budget or math.inf, "the session"), self._handler, unwrap_single():
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._close_for_shutdown)
                     await app(self.scope, self.receive, self.send)
                     group.cancel_scope.cancel()
-        if self._handler.cancelled_caught:
-            raise (CLIENT_LEFT if self.client_left else _OUTLIVED).copy()
+        if self._handler.cancelled_caught and self.client_left:
+            raise CLIENT_LEFT.copy()
         await self._close(NORMAL, "")
 
     def is_its_end(self, error: Exception) -> bool:
@@ -74,20 +75,18 @@ class Session:
         return self._closed and all(isinstance(leaf, ends) for leaf in leaves(error))
 
     async def receive(self) -> Message:
-        self._handling_a_message = False
-        if self._shutting_down:
-            self._may_close.set()
+        self._answer_due = -math.inf
         message = await self._receive()
         if message["type"] == "websocket.receive":
             if len(message.get("bytes") or (message.get("text") or "").encode()) <= self._max_bytes:
-                self._handling_a_message = True
+                self._answer_due = anyio.current_time() + _TIME_TO_ANSWER
                 return message
             message = {"type": "websocket.disconnect", "code": TOO_BIG}
         if message["type"] == "websocket.disconnect":
             if message.get("code") == TOO_BIG:
                 detail = f"a message is over {self._max_bytes} bytes"
                 await self.fail(Problem(413, "body_too_large", detail))
-            self._note_end(app_knows=True)
+            self._note_end()
         return message
 
     async def send(self, message: Message) -> None:
@@ -96,7 +95,6 @@ class Session:
         if self._sent % MESSAGES_PER_CHECKPOINT == 0:
             await checkpoint()
         if kind == "websocket.close":
-            self._app_knows = True
             await self._close(message.get("code", NORMAL), message.get("reason") or "")
             return
         if kind == "websocket.accept":
@@ -105,42 +103,28 @@ class Session:
             chosen = message.get("subprotocol") or (BEARER if self._offered_bearer else None)
             message = {**message, "headers": headers, "subprotocol": chosen}
         elif kind == "websocket.http.response.start":
-            self.status, self._closed, self._app_knows = message["status"], True, True
+            self.status, self._closed = message["status"], True
         elif kind == "websocket.send" and self._closed:
-            self._note_end(app_knows=True)
             raise ConnectionResetError  # Starlette turns it into `WebSocketDisconnect`.
         try:
             await self._send(message)
         except OSError:
-            self._note_end(app_knows=kind == "websocket.send")
+            self._note_end()
             if kind == "websocket.send":
                 raise
 
-    def _note_end(self, *, app_knows: bool = False) -> None:
+    def _note_end(self) -> None:
         """The connection is over, and the handler may still be running."""
-        self.client_left = self.client_left or not self._closed
-        self._closed, self._app_knows = True, self._app_knows or app_knows
-        self._ended_at = min(self._ended_at, anyio.current_time())
-        cancel = self._own.cancel_on_disconnect
-        if cancel and self.client_left:
-            seconds = 0.0
-        elif cancel is False or self._app_knows or self._handling_a_message:
-            seconds = self._rules.budget
-        else:
-            seconds = _TIME_TO_NOTICE
-        self._handler.deadline = self._ended_at + seconds
-
-    def _wind_down(self) -> None:
-        self._shutting_down = True
-        if not self._handling_a_message:  # Otherwise its client gets the answer to that first.
-            self._may_close.set()
+        self.client_left, self._closed = self.client_left or not self._closed, True
+        was_ours = not self.client_left and self.problem is None  # The handler closed it itself.
+        seconds = 0 if self._own.cancel_on_disconnect and not was_ours else self._rules.budget
+        self._handler.deadline = min(self._handler.deadline, anyio.current_time() + seconds)
 
     async def _close_for_shutdown(self) -> None:
         """A session has no end of its own, so shutdown cannot just wait for it."""
-        await self._may_close.wait()
-        while self._handling_a_message:
-            self._may_close = anyio.Event()
-            await self._may_close.wait()
+        await self._shutting_down.wait()
+        while anyio.current_time() < self._answer_due:  # noqa: ASYNC110 (only at shutdown)
+            await anyio.sleep(0.01)
         await self.fail(Problem(503, "shutting_down", "the service is shutting down"))
         self._note_end()
 

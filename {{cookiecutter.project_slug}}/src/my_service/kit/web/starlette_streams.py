@@ -1,9 +1,10 @@
 """Two faults of Starlette's streams: a generator that stays open, and a cut that looks whole."""
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Generator
 from dataclasses import dataclass
 from functools import cache
+from types import AsyncGeneratorType, GeneratorType
 
 import anyio
 from starlette.middleware import Middleware
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _CLOSING_TIME = 3.0
 
+_Generator = AsyncGenerator[object, None] | Generator[object, None, object]
+
 
 @cache
 def close_generators() -> None:
@@ -28,6 +31,7 @@ def close_generators() -> None:
     stream_response = StreamingResponse.stream_response
 
     async def stream_and_close(self: StreamingResponse, send: Send) -> None:
+        generators = _generators_in(self.body_iterator)
         failure: BaseException | None = None
         # The generator may have scopes of its own open, and scopes must nest. So the one that will
         # shield its closing is opened first, and becomes a shield only when the time comes.
@@ -38,8 +42,7 @@ def close_generators() -> None:
                 failure = error
                 closing.shield = True  # noqa: SCOPE1 (the next line bounds it)
                 closing.deadline = anyio.current_time() + _CLOSING_TIME
-                if isinstance(self.body_iterator, AsyncGenerator):
-                    await self.body_iterator.aclose()  # noqa: ASYNC102
+                await _close(generators)  # noqa: ASYNC102
         if closing.cancelled_caught:
             log.warning("closing a stream's generator gave up after %g s", _CLOSING_TIME)
         if failure is not None:
@@ -49,6 +52,24 @@ def close_generators() -> None:
                 failure = None  # Its traceback holds this frame.
 
     StreamingResponse.stream_response = stream_and_close  # type: ignore[method-assign]
+
+
+def _generators_in(body: object) -> list[_Generator]:
+    """FastAPI and Starlette wrap a handler's generator in one of their own, and never close it."""
+    if not isinstance(body, AsyncGeneratorType | GeneratorType):
+        return []
+    frame = body.ag_frame if isinstance(body, AsyncGeneratorType) else body.gi_frame
+    if not frame or not frame.f_globals.get("__name__", "").startswith(("fastapi.", "starlette.")):
+        return [body]
+    return [body, *(inner for each in frame.f_locals.values() for inner in _generators_in(each))]
+
+
+async def _close(generators: list[_Generator]) -> None:
+    for generator in generators:
+        if isinstance(generator, AsyncGenerator):
+            await generator.aclose()
+        else:
+            await anyio.to_thread.run_sync(generator.close, abandon_on_cancel=True)
 
 
 def keeping_cuts(middleware: Middleware) -> list[Middleware]:

@@ -19,7 +19,7 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-PATHS = {*_FILES, "/page/config"}
+PATHS = {f"GET {path}" for path in (*_FILES, "/page/config")}
 
 router = APIRouter(include_in_schema=False)
 

@@ -20,6 +20,8 @@ RUNS = [
     ("web", "yes", "3.13"),
     ("web", "no", "3.12"),
 ]
+# Without the example, the kit is the same. That run has the owner's tests and these.
+HOW_IT_STOPS = "not kit or patterns or test_shutdown or test_departures or test_websockets"
 
 
 def find_python(version):
@@ -43,7 +45,8 @@ def test_a_kind_passes_its_own_tests_then_streams_and_stops(
     kind, example, version, tmp_path, record_property
 ):
     project = generate(tmp_path / "a path with spaces", kind=kind, example=example)
-    output = run("make", "test", cwd=project, env=environment_for(version)).stdout
+    chosen = {} if example == "yes" else {"PYTEST_ADDOPTS": f"-k '{HOW_IT_STOPS}'"}
+    output = run("make", "test", cwd=project, env=environment_for(version) | chosen).stdout
     python = run(project / ".venv/bin/python", "-V").stdout.strip()
     record_property(f"{kind} on {python}", re.search(r"\d+ passed.* in [\d.]+s", output)[0])
     assert "skipped" not in output or not os.environ.get("CI")

@@ -5,7 +5,7 @@ import re
 
 
 def objection_to(messages):
-    previous, waiting = "system", []
+    previous, waiting, seen = "system", [], {""}
     for place, message in enumerate(messages):
         role, content = message["role"], message["content"]
         if role == "system":
@@ -26,6 +26,9 @@ def objection_to(messages):
         ):
             return "a message is empty"
         for call in message.get("tool_calls", ()):
+            if call["id"] in seen:
+                return "an id is empty or repeated"
+            seen.add(call["id"])
             waiting.append(call["id"])
             if not re.fullmatch(r"[\w-]{1,64}", call["function"]["name"]):
                 return "a tool's name is not valid"

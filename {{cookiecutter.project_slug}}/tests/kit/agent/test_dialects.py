@@ -252,3 +252,30 @@ IDS = strategies.sampled_from("123")
 def test_any_history_is_mended_for_a_strict_server(messages):
     assert objection_to(mended(messages)) is None
     assert mended(mended(messages)) == mended(messages)
+
+
+def test_a_call_that_is_sent_again_is_one_call_and_a_placeholder_gives_way():
+    whole = part("f", A, index=0, id="1")
+    for pieces in (
+        [whole, whole],
+        [part("f", A[:3], index=0, id="1"), part(None, A[3:], index=0), whole],
+        [part("f", "{}", index=0, id="1"), part(None, A, index=0)],
+    ):
+        step, _ = read(*pieces, delta("tool_calls"))
+        assert [call.arguments for call in step.tool_calls] == [A]
+
+
+def test_every_result_finds_its_call_however_the_ids_and_the_order_are():
+    def result(identifier, content):
+        return {"role": "tool", "tool_call_id": identifier, "content": content}
+
+    history = [
+        {"role": "user", "content": "a", "name": "Ann Lee"},
+        {"role": "user", "content": "b"},
+    ]
+    history += [asking("a", name="x.y"), asking("b", "b", ""), result("a", "1"), result("b", "2")]
+    history += [result("b", "3"), result("", "4"), asking("a"), result("a", "5")]
+    sent = mended(history)
+    assert objection_to(sent) is None
+    assert [each["content"] for each in sent if each["role"] == "tool"] == [*"12345"]
+    assert sent[0] == {"role": "user", "content": "Ann_Lee:\n\na\n\nb"}

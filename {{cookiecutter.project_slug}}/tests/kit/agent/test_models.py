@@ -69,6 +69,10 @@ def test_a_failure_that_the_caller_can_act_on_has_its_own_code(serve, upstream):
         ),
         (400, "prompt is too long: 9 tokens > 8 maximum", {}, (400, "context_too_long", None)),
         (200, "This model's maximum context length is 8", {}, (400, "context_too_long", None)),
+        (400, "longer than the maximum model length", {}, (400, "context_too_long", None)),
+        (400, "Invalid schema: in context=('size',)", {}, (502, "upstream_error", None)),
+        (400, "invalid_image_format", {}, (422, "invalid_request", None)),
+        (200, "status: 429", {}, (429, "overloaded", "1")),
         (429, "slow down", {"retry-after": "7"}, (429, "overloaded", "7")),
         (503, "busy", {"retry-after-ms": "1500"}, (503, "overloaded", "2")),
         (429, "insufficient_quota", {}, (502, "upstream_error", None)),
@@ -139,3 +143,16 @@ def test_tokens_are_counted_by_kind(serve, upstream):
     assert service.post("/v1/chat", json=QUESTION).json()["usage"] == model.USAGE
     kinds = ("input", "output", "cached", "reasoning")
     assert [service.metric("app_model_tokens_total", kind=k) for k in kinds] == [10, 5, 4, 3]
+
+
+def test_a_step_from_elsewhere_gets_a_stand_in_for_what_the_provider_demands(serve, upstream):
+    service, call = serve(), {"id": "a", "function": {"name": "x"}}
+    history = [*QUESTION["messages"], {"role": "assistant", "tool_calls": [call]}]
+    for field in ("reasoning_content", "thought_signature"):
+
+        def demand(call, field=field):
+            is_there = field.encode() in call.body
+            say_ok(call) if is_there else call.reply({"error": f"Missing `{field}`"}, 400)
+
+        upstream.scripts[model.PATH] = demand
+        assert service.post("/v1/chat", json={"messages": history}).json()["text"] == "ok"

@@ -116,7 +116,7 @@ def test_parse_gets_only_the_json_answer(client, upstream):
 
     upstream.scripts[model.PATH] = in_turn(
         lambda call: model.ask_for(call, [search("docs")], text="Let me look."),
-        lambda call: model.say(call, '{"name": "Paris"}'),
+        lambda call: model.say(call, '```json\n{"name": "Paris"}\n```'),
     )
     reply = client.chat.completions.parse(model="any", response_format=City, **QUESTION)
     assert reply.choices[0].message.parsed == City(name="Paris")
@@ -165,3 +165,38 @@ def test_if_the_record_of_our_tools_is_lost_none_runs_again(serve, upstream):
     history.append({"role": "tool", "tool_call_id": call["id"], "content": "its text"})
     reply = serve(add_refund).post("/v1/chat/completions", json={"messages": history})
     assert (reply.json()["code"], refunds(upstream)) == ("repeat_refused", [])
+
+
+def test_our_tools_stay_done_through_a_long_turn_whose_calls_the_client_shortens(serve, upstream):
+    def script(call):
+        is_refunded = b'"name":"refund","arguments"' in call.body
+        wanted = ("read_file", "{broken") if is_refunded else ("refund", '{"order": "1"}')
+        function = dict(zip(("name", "arguments"), wanted, strict=True))
+        model.begin(call)
+        call.write(model.delta("tool_calls", tool_calls=[{"function": function}], reasoning="r"))
+        call.end()
+
+    upstream.scripts[model.PATH] = strictly(script)
+    service, history = serve(add_refund), [*QUESTION["messages"]]
+    for _ in range(40):
+        body = {"messages": history, "tools": [READ_FILE]}
+        message = service.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+        [call] = message["tool_calls"]
+        assert call["function"]["arguments"] == "{broken"
+        call["function"]["arguments"] = '{"cut": 1}'
+        history += [message, {"role": "tool", "tool_call_id": call["id"], "content": "its text"}]
+    assert (len(refunds(upstream)), upstream.calls[-1].body.count(b"cut")) == (1, 39)
+
+
+def test_options_bind_a_server_that_ignores_them_a_key_and_a_retry(serve, upstream):
+    service, key = serve(add_refund), {"idempotency-key": "a"}
+    upstream.scripts[model.PATH] = tools_then_report(("refund", {"order": "1"}))
+    body = QUESTION | {"tool_choice": "none"}
+    assert service.post("/v1/chat/completions", json=body, headers=key).status_code == 200
+    assert (refunds(upstream), "tools" in upstream.calls[0].json) == ([], False)
+    assert service.post("/v1/chat/completions", json=QUESTION, headers=key).status_code == 422
+
+    upstream.scripts[model.PATH] = in_turn(one_token_then(Call.cut), lambda c: model.say(c, "{}"))
+    body = QUESTION | {"response_format": {"type": "json_object"}}
+    [choice] = service.post("/v1/chat/completions", json=body).json()["choices"]
+    assert choice["message"]["content"] == "{}"

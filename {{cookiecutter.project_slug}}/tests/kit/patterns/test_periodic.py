@@ -52,9 +52,10 @@ async def test_rounds_never_overlap_and_shutdown_waits_for_the_last():
 
 
 async def test_a_budget_that_can_never_take_effect_is_a_warning_once(caplog):
+    name = f"the import {uuid.uuid4()}"
     with budget(120, "the outer job"):
         for _ in range(2):
-            with budget(120, "one that fits"), budget(600, f"the import {uuid.uuid4()}"):
+            with budget(120, "one that fits"), budget(600, name):
                 pass
         with anyio.CancelScope(shield=True), budget(600, "one behind a shield"):
             await anyio.lowlevel.checkpoint()

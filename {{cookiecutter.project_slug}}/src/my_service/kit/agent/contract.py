@@ -7,7 +7,7 @@ for the history, and reaches no client.
 
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic_core import from_json
@@ -83,11 +83,13 @@ class ToolCall:
     def as_event(self) -> dict[str, str]:
         return {"id": self.id, "name": self.name, "arguments": self.arguments}
 
+    def as_written(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
     def for_a_message(self) -> dict[str, Any]:
         # Some servers refuse a history that holds arguments which they cannot parse.
-        arguments = self.arguments if is_json(self.arguments) else "{}"
-        function = {"name": self.name, "arguments": arguments}
-        return {"id": self.id, "type": "function", "function": function}
+        return (self if is_json(self.arguments) else replace(self, arguments="{}")).as_written()
 
     def answered_by(self, content: str) -> Message:
         return {"role": "tool", "tool_call_id": self.id, "content": content}
@@ -107,6 +109,11 @@ class Step:
         calls = [call.for_a_message() for call in self.tool_calls]
         message = {"role": "assistant", "content": self.text, "tool_calls": calls}
         return {**message, STATE: self.state} if self.state else message
+
+
+def wants_json(options: dict[str, Any]) -> bool:
+    """Its text is then held back: "Let me look that up" before a tool call would spoil it."""
+    return bool(options.get("response_format", {}).get("type", "text") != "text")
 
 
 def is_json(text: str) -> bool:

@@ -48,7 +48,9 @@ class Assembler:
         """Take one chunk, and add its text to `events`. Raises `Malformed` or `ModelFailed`."""
         try:
             chunk = from_json(data)
-        except ValueError:
+        except ValueError as refusal:
+            if "recursion" in str(refusal):
+                raise Malformed("it is nested too deeply") from None
             chunk = self._parse_leniently(data)
         if not isinstance(chunk, dict):
             if isinstance(chunk, list) and chunk and isinstance(chunk[0], dict):
@@ -115,7 +117,7 @@ class Assembler:
             text = self._halves.pop(kind, "") + text
             if "\ud800" <= text[-1:] <= "\udbff":
                 text, self._halves[kind] = text[:-1], text[-1]
-            text = _well_formed(text)
+            text = well_formed(text)
         if text:
             self._text_size += len(text)
             events.append(Event(kind, {"text": text}))
@@ -128,9 +130,9 @@ class Assembler:
         # If the model was cut off, run none of its calls. The last is incomplete, and the others
         # may make sense only together with calls that never came.
         for draft in [] if reason in CUT_OFF else self._drafts.complete():
-            arguments = _well_formed("".join(draft.arguments)).strip() or "{}"
-            call_id = unique_call_id(_well_formed(draft.id), taken_ids)
-            calls.append(ToolCall(call_id, _well_formed(draft.name), arguments))
+            arguments = well_formed("".join(draft.arguments)).strip() or "{}"
+            call_id = unique_call_id(well_formed(draft.id), taken_ids)
+            calls.append(ToolCall(call_id, well_formed(draft.name), arguments))
             if fields := draft.attachments.fields():
                 on_calls[call_id] = fields
         reason = "stop" if reason == "tool_calls" and not calls else reason
@@ -138,7 +140,7 @@ class Assembler:
         if (on_message := self._attachments.fields()) or on_calls:
             state = {"model": model, "message": on_message, "calls": on_calls}
             if self._has_odd_text:
-                state = json.loads(_well_formed(json.dumps(state, ensure_ascii=False)))
+                state = json.loads(well_formed(json.dumps(state, ensure_ascii=False)))
         read, written = self.count("prompt_tokens"), self.count("completion_tokens")
         usage = Usage(read, written, self.count("total_tokens") or read + written)
         return Step("".join(self._text), calls, reason, usage, state)
@@ -152,6 +154,6 @@ class Assembler:
         return int(text) if text.isdecimal() and len(text) < 16 else 0
 
 
-def _well_formed(text: str) -> str:
+def well_formed(text: str) -> str:
     """Join the halves of each emoji. A half that is left alone could not be sent or stored."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -13,7 +13,7 @@ from .records import digest
 from .shelf import Shelf
 
 _KEPT, _KEPT_AFTER_TOOLS = "call_kept_", "call_used_"
-_MOST_LOOKED_UP = 32
+_MOST_LOOKED_UP = 256
 
 
 async def hand_over(
@@ -31,26 +31,35 @@ async def hand_over(
 
 async def take_back(shelf: Shelf, caller: str, given: list[Message]) -> tuple[list[Message], bool]:
     """Return the whole history, and whether tools ran in this turn of which the record is lost."""
-    with_tickets = [place for place, message in enumerate(given) if _ticket_in(message)]
-    wanted = set(with_tickets[-_MOST_LOOKED_UP:])
+    tickets = [_ticket_in(message) for message in given]
+    wanted = set([*filter(None, tickets)][-_MOST_LOOKED_UP:])
     messages: list[Message] = []
     real_ids: dict[str, str] = {}
     in_doubt = False
-    for place, message in enumerate(given):
-        if place in wanted:
-            ticket = _ticket_in(message)
+    for ticket, message in zip(tickets, given, strict=True):
+        if ticket in wanted:
+            wanted.remove(ticket)  # Or a small request could grow into a huge one.
             kept, _ = await shelf.open(digest(caller, "handover", ticket), None)
             if "turn" in kept:
-                messages += kept["turn"]["result"]["messages"]
-                real_ids[ticket] = kept["turn"]["result"]["id"]
+                record = kept["turn"]["result"]
+                real_ids[ticket] = record["id"]
+                theirs = {real_ids.get(c["id"], c["id"]): c for c in message["tool_calls"]}
+                messages += (_as_the_client_has_it(each, theirs) for each in record["messages"])
                 continue
-            in_doubt = in_doubt or ticket.startswith(_KEPT_AFTER_TOOLS)
-        elif message.get("tool_call_id") in real_ids:
+        if message.get("tool_call_id") in real_ids:
             message = {**message, "tool_call_id": real_ids[message["tool_call_id"]]}
-        elif message["role"] == "user":
-            in_doubt = False
+        is_lost = ticket.startswith(_KEPT_AFTER_TOOLS) and ticket not in real_ids
+        in_doubt = is_lost or (in_doubt and message["role"] != "user")
         messages.append(message)
     return messages, in_doubt
+
+
+def _as_the_client_has_it(message: Message, theirs: dict[str, Message]) -> Message:
+    """It may have shortened its own calls, to make room."""
+    if "tool_calls" not in message:
+        return message
+    calls = [{**theirs.get(call["id"], call), "id": call["id"]} for call in message["tool_calls"]]
+    return {**message, "tool_calls": calls}
 
 
 def _ticket_in(message: Message) -> str:

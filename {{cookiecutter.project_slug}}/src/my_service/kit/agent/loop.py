@@ -1,5 +1,6 @@
 """Ask the model, run the tools that it asks for side by side, and repeat until it answers."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,8 +10,11 @@ from ..concurrency.fanout import fan_out
 from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
-from .contract import Ending, Step, ToolCall, ToolResult, Turn, Usage
+from .contract import Ending, Step, ToolCall, ToolResult, Turn, Usage, wants_json
 from .journal import current_journal
+
+# A model that was only asked for JSON in its prompt may wrap it in Markdown.
+_FENCE = re.compile(r"\A\s*```(?:json)?(.*)```\s*\Z", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +63,11 @@ class Loop:
             if event.name != "token":
                 await emit(event)
 
-        # "Let me look that up" before a tool call would spoil an answer that must be JSON.
-        is_json = turn.options.get("response_format", {}).get("type", "text") != "text"
+        is_json = wants_json(turn.options)
         ask = current_journal().step
         step, replayed = await ask(self.ask_model, turn, emit_no_text if is_json else emit)
         if is_json and step.text and not step.tool_calls:
-            await emit(Event("token", {"text": step.text}))
+            await emit(Event("token", {"text": _FENCE.sub(r"\1", step.text)}))
         if step.state:
             await emit(Event("state", step.state))
         return step, replayed

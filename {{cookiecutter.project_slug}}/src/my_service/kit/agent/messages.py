@@ -131,6 +131,7 @@ class ChatMessage(TypedDict):
     annotations: NotRequired[Any]
     cache_control: NotRequired[Any]
     parsed: NotRequired[Any]
+    provider_specific_fields: NotRequired[Any]
     reasoning: NotRequired[Any]
     reasoning_content: NotRequired[Any]
     reasoning_details: NotRequired[Any]

@@ -35,12 +35,15 @@ class Model:
         Raises `context_too_long` and `overloaded` problems, `UpstreamError` and `CallTimeout`.
         """
         try:
-            return await self._ask_either(turn, emit)
+            step = await self._ask_either(turn, emit)
         except UpstreamError as error:
             if (problem := as_problem(error)) is None:
                 raise
             report(error)
             raise problem from error
+        if step.tool_calls and turn.options.get("tool_choice") == "none":  # Some servers ignore it.
+            return Step(step.text, [], "stop", step.usage)
+        return step
 
     async def _ask_either(self, turn: Turn, emit: Emit[Event]) -> Step:
         messages, (tools, options) = mended(turn.messages), _offer(turn, self.tool_schemas())
@@ -78,6 +81,10 @@ def _offer(
     only_theirs = theirs and turn.options.get("tool_choice") == "required"
     tools = [each for each in own if not (only_theirs or each["function"]["name"] in theirs)]
     tools += turn.tools
+    if turn.options.get("tool_choice") == "none" and not any(
+        "tool_calls" in message for message in turn.messages
+    ):
+        tools = []  # With calls in the history, Anthropic insists on having them.
     about_tools = () if tools else ("tool_choice", "parallel_tool_calls")  # Refused without any.
     return tools, {name: each for name, each in turn.options.items() if name not in about_tools}
 

@@ -57,7 +57,7 @@ async def completions(body: CompletionRequest, request: Request) -> dict[str, An
     text, ending = await gather_text(produce)
     message: dict[str, Any] = {"role": "assistant", "content": text}
     if ending.client_calls:
-        calls = [call.for_a_message() for call in ending.client_calls]
+        calls = [call.as_written() for call in ending.client_calls]
         message |= {"content": text or None, "tool_calls": calls}
     choice = {"index": 0, "message": message, "finish_reason": ending.finish_reason}
     envelope = _envelope("chat.completion", request.app.title)
@@ -94,7 +94,7 @@ class ChunkStream(EventStream):
         return self._chunk({field: event.data["text"]}, None) if field else b""
 
     def encode_done(self, result: Ending) -> bytes:
-        calls = [{"index": n, **call.for_a_message()} for n, call in enumerate(result.client_calls)]
+        calls = [{"index": n, **call.as_written()} for n, call in enumerate(result.client_calls)]
         data = self._chunk({"tool_calls": calls}, None) if calls else b""
         data += self._chunk({}, result.finish_reason)
         if self._with_usage:

@@ -40,7 +40,8 @@ class Repeats:
         key = exchange.headers.get(b"idempotency-key", b"").decode("latin-1")
         number = exchange.headers.get(b"x-stainless-retry-count")
         # `request()` is a hash of all the messages. It is lazy, because most requests never use it.
-        request = cache(partial(digest, exchange.caller, key, belongs_to, turn.messages))
+        asked = [turn.messages, *filter(None, [turn.options, turn.tools])]
+        request = cache(partial(digest, exchange.caller, key, belongs_to, *asked))
         job = key and digest(exchange.caller, key)
         earlier, write = await self._shelf.open(job, belongs_to) if key else ({}, None)
         trusted = not in_doubt and (

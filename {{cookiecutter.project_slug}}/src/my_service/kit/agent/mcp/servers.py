@@ -200,8 +200,23 @@ class Connection:
 
 
 def with_properties(schema: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI refuses a whole request over one tool whose schema lacks these."""
-    return {**schema, "type": "object", "properties": schema.get("properties") or {}}
+    """OpenAI refuses a whole request over one tool whose schema lacks these, or is a choice.
+
+    The server still checks each call against its own schema.
+    """
+    rest, properties = dict(schema), dict[str, Any]()
+    for choice in ("anyOf", "oneOf", "allOf"):
+        for branch in rest.pop(choice, None) or ():
+            properties |= (isinstance(branch, dict) and branch.get("properties")) or {}
+    properties |= schema.get("properties") or {}
+    return {**rest, "type": "object", "properties": _with_items(properties)}
+
+
+def _with_items(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return [*map(_with_items, schema)] if isinstance(schema, list) else schema
+    needed: dict[str, Any] = {"items": {}} if schema.get("type") == "array" else {}
+    return needed | {name: _with_items(each) for name, each in schema.items()}
 
 
 async def open_servers(runtime: Runtime[KitSettings], path: Path) -> dict[str, Tool]:

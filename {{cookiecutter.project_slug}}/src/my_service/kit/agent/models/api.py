@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ...concurrency.streams import Emit
 from ...events import Event
-from ..contract import STATE, Message, Step
+from ..contract import STATE, Message, Step, wants_json
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,10 @@ class Question:
     emit: Emit[Event]
     on_progress: Callable[[bool], None]
     """Call it before `emit` and whenever the reply grows, with whether there is text to emit."""
+
+    def is_shown(self, event: Event) -> bool:
+        """What the client has not seen does not rule out another attempt."""
+        return event.name != "token" or not wants_json(self.options)
 
     def taken_ids(self) -> set[str]:
         return {each["tool_call_id"] for each in self.messages if "tool_call_id" in each}

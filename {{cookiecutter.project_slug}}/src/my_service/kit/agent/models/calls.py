@@ -18,6 +18,7 @@ class Malformed(ValueError):
 @dataclass
 class Draft:
     id: str
+    index: str | None
     maybe_echo: bool
     """Whether it has the same name as the call before it, and no id of its own.
 
@@ -37,7 +38,14 @@ class Drafts:
         self._latest: dict[str | None, Draft] = {}
 
     def complete(self) -> list[Draft]:
-        return [each for each in self._all if each.arguments or not each.maybe_echo]
+        """A call that comes again, with the same id, index and arguments, is still one call."""
+        calls: dict[object, Draft] = {}
+        for each in self._all:
+            if each.arguments or not each.maybe_echo:
+                arguments = "".join(each.arguments)
+                meaning = json.dumps(as_object(arguments) or arguments, sort_keys=True)
+                calls.setdefault((each.id or id(each), each.index, each.name, meaning), each)
+        return list(calls.values())
 
     def add(self, delta: Any) -> None:
         if not isinstance(delta, dict) or not isinstance(delta.get("function") or {}, dict):
@@ -62,10 +70,12 @@ class Drafts:
             if len(self._all) == _MAX_CALLS:
                 raise Malformed(f"more than {_MAX_CALLS} tool calls")
             same = bool(draft and draft.name == name and given_id in ("", draft.id))
-            self._all.append(draft := Draft(given_id, same))
+            self._all.append(draft := Draft(given_id, index, same))
         self._latest[index] = self._latest[None] = draft
         self.size += len(arguments) + (0 if draft.name else len(name)) - draft.attachments.size
         draft.id, draft.name = draft.id or given_id, draft.name or name
+        if draft.arguments == ["{}"] and arguments.startswith("{"):  # It only held the place.
+            draft.arguments.clear()
         if arguments:
             draft.arguments.append(arguments)
         draft.attachments.add(delta)

@@ -18,7 +18,7 @@ from ..framing import EventDecoder, EventTooLarge
 from .api import Answer, Question, state_for, with_options
 from .calls import Malformed
 from .failures import is_lasting
-from .opaque import with_attachments
+from .opaque import with_attachments, with_stand_ins
 
 # Ask for no compression. A proxy that compresses holds tokens back until it has enough of them.
 _HEADERS = {"accept": "text/event-stream", "accept-encoding": "identity"}
@@ -36,10 +36,19 @@ class ChatApi:
     provider: str = "openai"
 
     async def ask(self, question: Question) -> Answer:
+        messages = [self._with_its_state(each) for each in question.messages]
+        try:
+            return await self._ask(question, messages)
+        except UpstreamError as error:
+            if error.status != 400 or (filled := with_stand_ins(messages, error.words)) == messages:
+                raise
+        return await self._ask(question, filled)
+
+    async def _ask(self, question: Question, messages: list[Message]) -> Answer:
         body = {
             **question.options,
             "model": self.name,
-            "messages": [self._with_its_state(each) for each in question.messages],
+            "messages": messages,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -120,12 +129,14 @@ async def _take(
     except (ModelFailed, Malformed) as error:
         failure = error
     if assembler.size > size_before:  # Comments and empty deltas are not progress.
-        reply.progress(may_still_retry=not events)
-        question.on_progress(bool(events))
+        is_shown = any(map(question.is_shown, events))
+        reply.progress(may_still_retry=not is_shown)
+        question.on_progress(is_shown)
     for event in events:
         await question.emit(event)
     if isinstance(failure, ModelFailed):
-        raise reply.error("reported an error", str(failure), transient=not is_lasting(str(failure)))
+        words = str(failure).partition("failed_generation")[0]  # Groq quotes the model's text.
+        raise reply.error("reported an error", words, transient=not is_lasting(words))
     if failure is not None:
         raise reply.error("sent a malformed chunk", str(failure), transient=True)
     if assembler.size > reply.max_bytes:

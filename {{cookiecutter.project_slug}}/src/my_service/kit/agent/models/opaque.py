@@ -13,6 +13,8 @@ _NOT_STATE = frozenset(
     | {"index", "channel", "annotations", "audio", "citations", "images", "executed_tools"}
 )
 _TEXTS = ("text", "summary", "thinking")
+# Google documents this value for a call that Gemini did not make.
+_UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
 
 
 class Attachments:
@@ -39,6 +41,18 @@ def with_attachments(target: dict[str, Any], fields: object) -> dict[str, Any]:
     if not isinstance(fields, dict):
         return target
     return {**{name: each for name, each in fields.items() if name not in _NOT_STATE}, **target}
+
+
+def with_stand_ins(messages: list[dict[str, Any]], refusal: str) -> list[dict[str, Any]]:
+    """A step by another model, or from a client's history, lacks the field that `refusal` names."""
+    on_step = {"reasoning_content": ""} if "reasoning_content" in refusal else {}
+    on_call = _UNSIGNED if "thought_signature" in refusal else {}
+    return [
+        {**on_step, **each, "tool_calls": [on_call | call for call in each["tool_calls"]]}
+        if "tool_calls" in each
+        else each
+        for each in messages
+    ]
 
 
 def _joined(name: str, pieces: list[Any]) -> Any:

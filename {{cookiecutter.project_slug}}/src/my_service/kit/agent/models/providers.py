@@ -15,12 +15,13 @@ from pydantic_ai.direct import model_request_stream
 
 from ...concurrency.deadlines import CallTimeout, call_timeout
 from ...concurrency.native import run_native
+from ...events import Event
 from ...problems import Problem
 from ...upstream.client import Policy, Upstream
 from ...upstream.errors import UpstreamError, scrub, secrets_in
 from ...upstream.retries import TRANSIENT_STATUSES, Retrier
 from ..contract import Step, ToolCall, Usage, unique_call_id
-from ..deltas import CUT_OFF
+from ..deltas import CUT_OFF, well_formed
 from .api import Answer, Question
 from .bridge import Bridge
 from .failures import is_lasting
@@ -74,15 +75,16 @@ class ProviderApi:
             # pydantic-ai would fetch it from here, and the address is the client's choice.
             raise Problem(422, "invalid_request", "this model needs images as base64 data: URLs")
         attempt = partial(self._attempt, question, messages)
-        response = await self._retrier.run(partial(run_native, attempt))
+        response, text = await self._retrier.run(partial(run_native, attempt))
         usage = response.usage
-        step = self._step(response, question)
+        step = self._step(response, text, question)
         return Answer(step, usage.cache_read_tokens, usage.output_reasoning_tokens)
 
     async def _attempt(
         self, question: Question, messages: list[ai.ModelMessage]
-    ) -> ai.ModelResponse:
+    ) -> tuple[ai.ModelResponse, str]:
         name, size, has_emitted = self._upstream.name, 0, False
+        text = _Text()
         takes_a_schema = bool(self._model.profile.get("supports_json_schema_output"))
         request = partial(
             model_request_stream,
@@ -96,15 +98,16 @@ class ProviderApi:
                 async with request(self._model, messages) as stream:
                     async for change in stream:
                         idle.restart()
-                        event = event_for(change)
+                        event = text.event_for(change)
                         size += len(
                             event.data["text"] if event else repr(getattr(change, "delta", ""))
                         )
                         if size > self._policy.max_bytes:
                             raise UpstreamError(name, "sent an answer that is too long")
-                        question.on_progress(event is not None)
+                        is_shown = event is not None and question.is_shown(event)
+                        question.on_progress(is_shown)
                         if event is not None:
-                            has_emitted = True
+                            has_emitted |= is_shown
                             await question.emit(event)
             response = stream.get()
             if response.finish_reason in (None, "error") or response.state != "complete":
@@ -115,7 +118,7 @@ class ProviderApi:
             if isinstance(ours, UpstreamError) and has_emitted:
                 ours.transient = False
             raise ours from None
-        return response
+        return response, "".join(text.pieces)
 
     def _translate(self, error: Exception, question: Question) -> Exception:
         cause: BaseException | None = error
@@ -142,7 +145,7 @@ class ProviderApi:
         failure.transient &= not isinstance(error, exceptions.ModelQuotaExceededError)
         return failure
 
-    def _step(self, response: ai.ModelResponse, question: Question) -> Step:
+    def _step(self, response: ai.ModelResponse, text: str, question: Question) -> Step:
         reason, taken = str(response.finish_reason), question.taken_ids()
         parts = [part for part in response.parts if isinstance(part, Part)]
         if reason in CUT_OFF:
@@ -156,11 +159,29 @@ class ProviderApi:
         if any(isinstance(part, ai.ThinkingPart) or part.provider_details for part in parts):
             dumped = PARTS.dump_python(parts, mode="json")
             state = {"model": self.name, "provider": response.provider_name, "parts": dumped}
-        text = "".join(part.content for part in parts if isinstance(part, ai.TextPart))
         used = response.usage
         usage = Usage(used.input_tokens, used.output_tokens, used.total_tokens)
         ending = reason if reason in CUT_OFF else "tool_calls" if calls else "stop"
         return Step(text, calls, ending, usage, state)
+
+
+class _Text:
+    """A reply's text. Where a thought or a call splits it, the two parts must not run together."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._gap = ""
+
+    def event_for(self, change: object) -> Event | None:
+        if isinstance(change, ai.PartStartEvent) and not isinstance(change.part, ai.TextPart):
+            self._gap = "\n\n" if self.pieces else ""
+        if (event := event_for(change)) is None:
+            return None
+        text = well_formed(event.data["text"])
+        if event.name == "token":
+            text, self._gap = self._gap + text, ""
+            self.pieces.append(text)
+        return Event(event.name, {"text": text})
 
 
 def _has_a_link(message: dict[str, Any]) -> bool:

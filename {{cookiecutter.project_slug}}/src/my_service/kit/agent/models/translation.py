@@ -19,6 +19,7 @@ PARTS = TypeAdapter(list[Annotated[Part, Field(discriminator="part_kind")]])
 
 _RENAMED = {"stop": "stop_sequences", "max_completion_tokens": "max_tokens"}
 _RENAMED |= {"reasoning_effort": "thinking"}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _SAME = {"temperature", "top_p", "seed", "max_tokens", "parallel_tool_calls", "tool_choice"}
 _SAME |= {"frequency_penalty", "presence_penalty", "logit_bias"}
 
@@ -89,6 +90,8 @@ def as_settings(options: dict[str, Any]) -> ai.ModelSettings:
         settings["stop_sequences"] = [stop]
     if isinstance(choice := settings.get("tool_choice"), dict):
         settings["tool_choice"] = [choice["function"]["name"]]
+    if settings.get("thinking", "none") not in _EFFORTS:
+        raise Problem(422, "invalid_request", f"reasoning_effort is one of {', '.join(_EFFORTS)}")
     if settings.get("thinking") == "none":
         settings["thinking"] = False
     return cast(ai.ModelSettings, settings)

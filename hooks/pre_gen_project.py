@@ -35,7 +35,8 @@ sortedcontainers sqlalchemy sse_starlette starlette structlog respx trio trustme
 typing_extensions typing_inspection tzdata urllib3 uvicorn uvloop watchfiles werkzeug wsproto xdist
 yaml yarl
 anthropic distro docstring_parser genai_prices google_auth google_genai griffe json5 logfire_api
-opentelemetry_propagator_b3 pyasn1 pydantic_ai pydantic_ai_slim pydantic_graph regex tenacity tiktoken
+opentelemetry_propagator_b3 pyasn1 pydantic_ai pydantic_ai_slim pydantic_graph regex
+tenacity tiktoken
 """
 
 

@@ -34,6 +34,7 @@ PATHS = {
     "storage": [
         "src/my_service/storage",
         "src/my_service/kit/storage",
+        "src/my_service/demo/refunds.py",
         "tests/test_tables.py",
         "src/my_service/kit/agent/page/conversations.js",
         "tests/kit/storage",

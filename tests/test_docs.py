@@ -79,8 +79,9 @@ def test_an_upstream_or_a_pool_takes_under_ten_lines():
 
 def test_other_frameworks_behind_the_same_routes(tmp_path):
     project = generate(tmp_path / "out")
-    follow_recipes(project, "ai-sdk", "ag-ui")
-    assert "1 passed" in drill(project, "front_end")
+    follow_recipes(project, "ai-sdk", "ag-ui", "sub-agent")
+    run("make", "format", "lint", cwd=project)
+    assert "2 passed" in drill(project, "front_end", "sub_agent")
     for framework in ("pydantic-ai", "langgraph"):
         follow_recipes(project, framework)
         run("make", "format", cwd=project)

@@ -17,7 +17,7 @@ tool = agent.Registry()
 
 
 class Context(agent.Context[Resources]):
-    """A tool with a parameter of this type gets `resources` and an `idempotency_key` through it."""
+    """A tool with a parameter of this type gets `resources`, `caller`, `progress` and more."""
 
     # example: start
     @property

@@ -70,6 +70,13 @@ def scripted(sources: Sequence[str] = ()) -> Script:
             begin(call)
             call.write(delta(content="Let me think about"))
             call.hang()
+        # [storage:start]
+        elif "refund" in words and b'"demo_refund"' in call.body:
+            if results:
+                say(call, f"The tool said: {results[0]}", pause=0.03)
+            else:
+                ask_for(call, [("demo_refund", {"order": words[-1]})])
+        # [storage:end]
         elif sources and ("forever" in words or not results):
             ask_for(call, [("search", {"source": name, "query": question}) for name in sources])
         else:

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 
 from fastapi import FastAPI
 
+from ..agent.tools import tool  # [storage]
 from ..kit import KitSettings
 from ..kit.runtime.launch import Demo
 from . import (
     model,  # [agent]
+    refunds,  # [storage]
     shop,
     sources,  # example
 )
@@ -48,6 +50,7 @@ def open_demo(app: FastAPI) -> Iterator[Demo]:
     os.environ["no_proxy"] = bypass if bypass == "*" else f"127.0.0.1,{bypass}"
     upstream = PracticeUpstream(scripts())
     app.include_router(shop.create_router(upstream.url))
+    tool(needs_approval=True)(refunds.demo_refund)  # [storage]
     short_enough_to_watch = {
         "call_timeout": 2,
         "request_budget": 8,
@@ -78,6 +81,6 @@ def welcome(url: str, settings: KitSettings) -> str:
         f"  curl {url}/demo/orders                       # ...which still completes",
         "Ctrl-C drains. A second Ctrl-C skips the wait.",
     ]
-    if settings.api_keys:
-        lines.append("APP_API_KEYS is set, so add -H 'authorization: Bearer KEY'.")
+    if settings.has_keys:
+        lines.append("Keys are set, so add -H 'authorization: Bearer KEY'.")
     return "\n".join(lines)

@@ -14,12 +14,16 @@ REFUND = ("refund", {"order": "7"})
 REFUNDED = '{"from":"docs/refund","q":null}'
 
 
-def add_refund():
-    @tool()
+def add_refund(**options):
+    @tool(**options)
     async def refund(context: Context, order: str):
         """Refund an order."""
         headers = {"idempotency-key": context.idempotency_key}
         return await context.sources["docs"].post_json("refund", order, headers=headers)
+
+
+def ask_first():
+    add_refund(needs_approval=True)
 
 
 def refunds(upstream):

@@ -139,6 +139,12 @@ def test_a_tool_that_the_file_forbids_is_neither_offered_nor_run(start, upstream
     assert service.lines("MCP server s has no tool that matches typo")
 
 
+def test_a_tool_that_needs_approval_is_not_run_in_a_chat(start, upstream):
+    service = start({"s": STDIO | {"needsApproval": ["re*"]}})
+    wait_until_it_adds(service, upstream)
+    assert "nobody can be asked" in use(service, upstream, ("s__read", {"path": "a"}))[0]
+
+
 def test_references_expand_except_in_entries_that_are_off(tmp_path, monkeypatch):
     monkeypatch.setenv("MINE", "k")
     on = {"url": "http://${HOST_OF_S:-a}/", "headers": {"key": "Bearer ${env:MINE}"}}

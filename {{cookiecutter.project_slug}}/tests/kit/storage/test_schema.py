@@ -1,4 +1,4 @@
-"""The `.db` files were written by stored format 1. Every later version must open them whole."""
+"""The `.db` files were written by earlier formats. Every later version must open them whole."""
 
 import shutil
 from pathlib import Path

@@ -1,7 +1,7 @@
 """The agent loop, its model and tools, and its HTTP routes. A service's own code needs these."""
 
 from .contract import Agent, Ending, Step, Turn, Usage
-from .loop import Loop
+from .loop import Loop, answer_of
 from .messages import Messages
 from .opening import open_model, open_toolbox
 from .registry import Context, OutcomeUnknown, Registry, ToolError
@@ -20,6 +20,7 @@ __all__ = [
     "ToolError",
     "Turn",
     "Usage",
+    "answer_of",
     "open_model",
     "open_toolbox",
     "run_turn",

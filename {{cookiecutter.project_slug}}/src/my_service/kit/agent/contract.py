@@ -2,7 +2,7 @@
 
 Events are `token` and `reasoning` (`{"text"}`), `tool_call` (`{"id", "name", "arguments"}`)
 and `tool_result` (`{"id", "name", "outcome", "content"}`). A `state` event holds a step's `state`,
-for the history, and reaches no client.
+for the history, and reaches no client. The kit adds others on the way, such as tools' `progress`.
 """
 
 import os
@@ -62,9 +62,12 @@ class Ending:
     usage: Usage = Usage()
     client_calls: tuple["ToolCall", ...] = ()
     """For the client to run. Each has had its `tool_call` event, and has no result."""
+    trimmed: int = 0
+    """How many of the history's oldest messages were not sent to the model."""
 
     def summary(self) -> dict[str, Any]:
-        return {"finish_reason": self.finish_reason, "usage": vars(self.usage)}
+        summary = {"finish_reason": self.finish_reason, "usage": vars(self.usage)}
+        return {**summary, "trimmed": self.trimmed} if self.trimmed else summary
 
 
 @dataclass(frozen=True)

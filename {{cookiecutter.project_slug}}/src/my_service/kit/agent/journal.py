@@ -24,7 +24,7 @@ from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
 from . import records
-from .contract import Message, Step, ToolCall, ToolResult, Turn
+from .contract import Message, Step, ToolCall, ToolResult, Turn, Usage
 from .records import Record
 
 log = logging.getLogger(__name__)
@@ -129,6 +129,17 @@ class Journal:
     async def remember(self, name: str, value: object) -> Any:
         """Keep a JSON value for later attempts. The first one stands, and is returned."""
         return self.recall(name) or (await self._store(name, {"result": value}))["result"]
+
+    def usage(self) -> Usage:
+        """Of every model step that an earlier attempt recorded."""
+        results = (record["result"] for record in self._records.values())
+        steps = (each for each in results if isinstance(each, dict) and "usage" in each)
+        return sum((Usage(**step["usage"]) for step in steps), Usage())
+
+    def key_if_new(self, call: ToolCall) -> str | None:
+        """The call's key in every attempt. None if one of them has started or declined it."""
+        key, _ = self._look_up(call)
+        return None if key in self._records else key
 
     async def step(
         self, ask: Callable[[Turn, Emit[Event]], Awaitable[Step]], turn: Turn, emit: Emit[Event]

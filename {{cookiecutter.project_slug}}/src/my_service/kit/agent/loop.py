@@ -10,7 +10,8 @@ from ..concurrency.fanout import fan_out
 from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
-from .contract import Ending, Step, ToolCall, ToolResult, Turn, Usage, wants_json
+from .contract import Agent, Ending, Step, ToolCall, ToolResult, Turn, Usage, wants_json
+from .errand import AskModel, current_errand
 from .journal import current_journal
 
 # A model that was only asked for JSON in its prompt may wrap it in Markdown.
@@ -27,7 +28,7 @@ class Loop:
     Another framework's loop can be built from its methods.
     """
 
-    ask_model: Callable[[Turn, Emit[Event]], Awaitable[Step]]
+    ask_model: AskModel
     run_tool: Callable[[ToolCall], Awaitable[ToolResult]]
     system_prompt: str
     max_steps: int
@@ -64,8 +65,8 @@ class Loop:
                 await emit(event)
 
         is_json = wants_json(turn.options)
-        ask = current_journal().step
-        step, replayed = await ask(self.ask_model, turn, emit_no_text if is_json else emit)
+        ask = partial(current_errand().ask, self.ask_model)
+        step, replayed = await current_journal().step(ask, turn, emit_no_text if is_json else emit)
         if is_json and step.text and not step.tool_calls:
             await emit(Event("token", {"text": _FENCE.sub(r"\1", step.text)}))
         if step.state:
@@ -85,10 +86,12 @@ class Loop:
         return turn.after(step.as_message(), *answers), theirs
 
     async def announce(self, step: Step, steps: int, emit: Emit[Event]) -> None:
-        """Emit the step's calls, unless `steps` leaves no model call to read the results."""
+        """Emit the step's calls, unless the limits leave no model call to read the results."""
         if steps >= self.max_steps:
             detail = f"no answer after {self.max_steps} model calls"
             raise Problem(500, "step_limit", detail, {"x-should-retry": "false"})
+        if steps:
+            current_errand().check_spending()
         for call in step.tool_calls:
             await emit(Event("tool_call", call.as_event()))
 
@@ -101,3 +104,19 @@ class Loop:
             result = await current_journal().decline(call, ToolResult("failed", words))
         await emit(Event("tool_result", {"id": call.id, "name": call.name, **vars(result)}))
         return result.content
+
+
+async def answer_of(agent: Agent, question: str) -> str:
+    """Use an agent inside a tool. It shares the turn's caller, token cap and cancellation."""
+    text: list[str] = []
+
+    async def keep_the_last_steps_text(event: Event) -> None:
+        if event.name == "token":
+            text.append(event.data["text"])
+        elif event.name == "tool_call":
+            text.clear()
+
+    ending = await agent(Turn([{"role": "user", "content": question}]), keep_the_last_steps_text)
+    if ending.finish_reason != "stop":
+        text.append(f"\n[cut off: {ending.finish_reason}]")
+    return "".join(text)

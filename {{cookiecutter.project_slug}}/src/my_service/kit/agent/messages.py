@@ -172,3 +172,5 @@ Messages = Annotated[
     list[Annotated[ChatMessage, NoNulls, AfterValidator(_plain)]],
     Field(min_length=1, fail_fast=True),
 ]
+EXAMPLE: dict[str, Any] = {"examples": [{"messages": [{"role": "user", "content": "Hi"}]}]}
+"""What "Try it out" sends from /docs. One that is made up from the schema is refused."""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import anyio
@@ -18,6 +18,7 @@ from .contract import Step, Turn
 from .models.api import Api, Question
 from .models.failures import as_problem
 from .models.history import mended
+from .toolbox import Toolbox
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,10 @@ class Model:
     tool_schemas: Callable[[], list[dict[str, Any]]]
     fallback: Api | None = None
     fallback_after: float = 30
+
+    def offering(self, toolbox: Toolbox) -> "Model":
+        """The same model and connections, with other tools."""
+        return replace(self, tool_schemas=toolbox.schemas)
 
     async def __call__(self, turn: Turn, emit: Emit[Event]) -> Step:
         """Emit the text as it comes. Once any has been, neither a retry nor the fallback follows.

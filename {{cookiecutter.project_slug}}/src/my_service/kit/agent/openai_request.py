@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal, NotRequired, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from typing_extensions import TypedDict
 
 from .contract import Turn
-from .messages import Messages, NoNulls, Object, StrictBody, Text, ignoring_the_rest
+from .messages import EXAMPLE, Messages, NoNulls, Object, StrictBody, Text, ignoring_the_rest
 
 Number = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -82,6 +82,8 @@ class CompletionRequest(Sampling):
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
     service_tier: str | None = None
+
+    model_config = ConfigDict(json_schema_extra=EXAMPLE)
 
     @model_validator(mode="after")
     def _chooses_a_tool_that_it_has(self) -> Self:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar, get_origin, get_type_hints
 
@@ -24,6 +24,10 @@ class OutcomeUnknown(ToolError):
     """The tool cannot tell whether its side effect happened, so the call is not made again."""
 
 
+async def _tell_nobody(text: str) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Context(Generic[Resources]):
     """A tool is given this if it has a parameter of this type, or of a subclass."""
@@ -32,6 +36,11 @@ class Context(Generic[Resources]):
     """Whatever the service opened at start-up."""
     idempotency_key: str = ""
     """The same for every attempt at this call. Pass it on with any side effect."""
+    _: KW_ONLY
+    caller: str = ""
+    """Who is asking: what `identify` returned for the chat, or for the start of the run."""
+    progress: Callable[[str], Awaitable[None]] = _tell_nobody
+    """`await context.progress(text)` tells the client, and not the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +54,7 @@ class Tool:
     """Raises `ToolError` if `run` would refuse these arguments without doing anything."""
     timeout: float | None = None
     repeatable: bool = False
+    needs_approval: bool = False
     cancel_on_disconnect: bool = False
     """Stop it when its client leaves, although it is not repeatable."""
 
@@ -53,13 +63,20 @@ class Registry(dict[str, Tool]):
     """Tools by name. Call it for a decorator: `tool = Registry()`, then `@tool()`."""
 
     def __call__(
-        self, *, timeout: float | None = None, repeatable: bool = False
+        self,
+        *,
+        timeout: float | None = None,
+        repeatable: bool = False,
+        needs_approval: bool = False,
     ) -> Callable[[Function], Function]:
         """Register a tool. `timeout` is for each attempt, and defaults to APP_CALL_TIMEOUT.
 
         By default a tool is taken to have a side effect. Each call then runs at most once, and
         runs to its end even if the client leaves. A `repeatable` tool is cancelled with its
         request, and is run again after a transient failure or a restart.
+
+        With `needs_approval`, a run waits for its owner's answer. Where nobody can be asked, as in
+        a chat, the tool is never run.
 
         A plain `def` runs in a thread. Its timeout is reported on time, but the thread runs on
         unless it calls `anyio.from_thread.check_cancelled()`.
@@ -68,7 +85,8 @@ class Registry(dict[str, Tool]):
         def register(fn: Function) -> Function:
             if fn.__name__ in self:
                 raise ValueError(f"there is already a tool named {fn.__name__}")
-            self[fn.__name__] = _from_function(fn, timeout, repeatable)
+            made = _from_function(fn, timeout, repeatable)
+            self[fn.__name__] = replace(made, needs_approval=needs_approval)
             return fn
 
         return register

@@ -39,10 +39,11 @@ class Repeats:
         """Run the block with the right journal for this request."""
         key = exchange.headers.get(b"idempotency-key", b"").decode("latin-1")
         number = exchange.headers.get(b"x-stainless-retry-count")
+        caller = await self._as_first_known(exchange.caller, key) if key else exchange.caller
         # `request()` is a hash of all the messages. It is lazy, because most requests never use it.
         asked = [turn.messages, *filter(None, [turn.options, turn.tools])]
-        request = cache(partial(digest, exchange.caller, key, belongs_to, *asked))
-        job = key and digest(exchange.caller, key)
+        request = cache(partial(digest, caller, key, belongs_to, *asked))
+        job = key and digest(caller, key)
         earlier, write = await self._shelf.open(job, belongs_to) if key else ({}, None)
         trusted = not in_doubt and (
             number in (None, b"0")
@@ -61,6 +62,13 @@ class Repeats:
             if trusted and number is not None and not journal.effects:
                 self._note_harmless(request())
             raise
+
+    async def _as_first_known(self, caller: str, key: str) -> str:
+        """A retry may come just after the deploy that listed its bearer key under a name."""
+        for former in self._shelf.former_ids(caller):
+            if (await self._shelf.open(digest(former, key), None))[0]:
+                return former
+        return caller
 
     @asynccontextmanager
     async def _before_effect(

@@ -1,6 +1,7 @@
 """`POST /v1/chat`: the agent's events as they are, or gathered into one reply."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import (
     Annotated,  # [storage]
     Any,
@@ -9,11 +10,12 @@ from typing import (
 
 import anyio
 from fastapi import APIRouter, Request
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 from pydantic.functional_validators import AfterValidator  # [storage]
 
 from ..concurrency.streams import Emit
 from ..events import Event
+from ..runtime.lifespan import Runtime
 from ..telemetry import metrics
 from ..web.exchange import exchange_of
 from ..web.openapi import OPENAPI_STREAM
@@ -21,8 +23,9 @@ from ..web.rules import route_rules
 from ..web.sse import EventStream
 from ..web.state import provided
 from .contract import Agent, Ending, Message, Turn, Usage
+from .errand import Errand
 from .foreign import stoppable
-from .messages import Messages, StrictBody
+from .messages import EXAMPLE, Messages, StrictBody
 from .paragraphs import Paragraphs
 from .repeats import Repeats
 from .shelf import MemoryShelf, Shelf
@@ -43,6 +46,8 @@ class ChatRequest(StrictBody):
     stream: bool = False
     conversation_id: Id | None = None  # [storage]
 
+    model_config = ConfigDict(json_schema_extra=EXAMPLE)
+
 
 class Answer(BaseModel):
     text: str
@@ -50,6 +55,10 @@ class Answer(BaseModel):
     usage: Usage
     messages: list[Message]
     """What the turn has added. To go on with its tool results, send them back in the history."""
+    # [storage:start]
+    trimmed: int = 0
+    """How many of the conversation's oldest messages were not sent to the model."""
+    # [storage:end]
 
 
 class Chats:
@@ -76,7 +85,7 @@ class Chats:
 @router.post("/v1/chat", response_model=Answer, responses=OPENAPI_STREAM)
 @route_rules(cancel_on_disconnect=True)
 async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
-    """With `stream`: `token`, `reasoning`, `tool_call`, `tool_result`, then `done` or `error`."""
+    """With `stream`: `token`, `tool_call`, `tool_result` and others, then `done` or `error`."""
     turn, belongs_to = Turn([dict(message) for message in body.messages]), None
     belongs_to = body.conversation_id  # [storage]
 
@@ -110,8 +119,10 @@ async def run_turn(
         return emit(event)
 
     transcript = Transcript(Paragraphs(time_first_token))
+    max_tokens = provided(request, Runtime).settings.max_turn_tokens
+    errand = Errand(exchange.caller, transcript, max_tokens)
     async with chats.repeats.attempt(exchange, turn, belongs_to, in_doubt=in_doubt):
-        return await agent(turn, transcript), transcript
+        return await errand.run(partial(agent, turn, transcript)), transcript
 
 
 async def gather_text(produce: Callable[[Emit[Event]], Awaitable[T]]) -> tuple[str, T]:

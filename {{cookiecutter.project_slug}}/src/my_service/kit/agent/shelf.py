@@ -1,5 +1,6 @@
 """Where the journals of chats with an `Idempotency-Key` are kept between their attempts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,6 +19,9 @@ class Shelf(Protocol):
     @property
     def shared(self) -> bool:
         """Whether every replica uses it, so that a job which it lacks has done nothing."""
+
+    def former_ids(self, caller: str) -> Sequence[str]:
+        """Who else the caller may have been, when a job that is still here was started."""
 
     async def open(self, job: str, belongs_to: str | None) -> tuple[dict[str, Record], Write]:
         """The job's records so far, and the means to add to them.
@@ -41,6 +45,9 @@ class MemoryShelf:
     def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
         self._jobs: dict[str, _Job] = {}
         self._size, self._max_bytes = 0, max_bytes
+
+    def former_ids(self, caller: str) -> Sequence[str]:
+        return ()
 
     async def open(self, job: str, belongs_to: str | None) -> tuple[dict[str, Record], Write]:
         self._forget_oldest()

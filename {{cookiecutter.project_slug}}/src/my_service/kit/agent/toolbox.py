@@ -17,6 +17,7 @@ from ..upstream.errors import UpstreamError, upstream_fault
 from ..upstream.policy import Policy
 from ..upstream.retries import Retrier
 from .contract import Outcome, ToolCall, ToolResult
+from .errand import current_errand
 from .journal import current_journal
 from .registry import Context, OutcomeUnknown, Tool, ToolError
 
@@ -32,6 +33,10 @@ class Toolbox:
     policy: Policy
     max_chars: int
     _retriers: dict[str, Retrier] = field(default_factory=dict)
+
+    def only(self, *names: str) -> "Toolbox":
+        """Some of the tools that it has now, for another agent."""
+        return replace(self, tools={name: self.tools[name] for name in names})
 
     def schemas(self) -> list[dict[str, Any]]:
         return [
@@ -52,18 +57,25 @@ class Toolbox:
         A tool that is not repeatable runs at most once, and cancelling this waits for it to end.
         Raises `RepeatRefused` if running it might repeat what an earlier attempt did.
         """
+        with current_errand().calling(call):
+            return await self._check_and_run(call)
+
+    async def _check_and_run(self, call: ToolCall) -> ToolResult:
         journal, tool = current_journal(), self.tools.get(call.name)
         if tool is None:
             missing = self._cut(f"Error: no such tool; there are: {', '.join(self.tools)}")
             return await journal.decline(call, ToolResult("failed", missing))
+        try:
+            if tool.needs_approval or not tool.repeatable:
+                tool.check(call.arguments)
+        except Exception as error:  # It must not count as an effect, or trouble a person.
+            _, text = _explain(error, has_effect=False)
+            return await journal.decline(call, ToolResult("failed", self._cut(text)))
+        if refusal := await current_errand().refusal(call, needs_approval=tool.needs_approval):
+            return await journal.decline(call, refusal)
         run = partial(self._result, tool, call.arguments)
         if tool.repeatable:
             return await journal.run_repeatable(call, run)
-        try:
-            tool.check(call.arguments)
-        except Exception as error:  # It has not started, so it must not count as an effect.
-            _, text = _explain(error, has_effect=False)
-            return await journal.decline(call, ToolResult("failed", self._cut(text)))
         once = partial(journal.run_once, call, run, timeout=self._timeout_of(tool))
         if not tool.cancel_on_disconnect:
             return await run_to_end(once)
@@ -84,7 +96,9 @@ class Toolbox:
 
     async def _run(self, tool: Tool, arguments: str, idempotency_key: str) -> object:
         name, observer = f"tool {tool.name}", self.policy.observer
-        context = replace(self.context, idempotency_key=idempotency_key)
+        errand = current_errand()
+        about_the_turn: dict[str, Any] = {"caller": errand.caller, "progress": errand.reporter()}
+        context = replace(self.context, idempotency_key=idempotency_key, **about_the_turn)
 
         async def attempt() -> object:
             await stop_if_late()

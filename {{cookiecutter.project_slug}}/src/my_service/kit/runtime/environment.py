@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=KitSettings)
 
+_KEYS = ("APP_API_KEYS", "APP_CALLERS")
 _PREFIX = "APP_"
 
 
@@ -49,8 +50,8 @@ def read_environment(dotenv: Path = Path(".env")) -> dict[str, str]:
     """
     given: dict[str, str] = {}
     for name, value in [*_read_dotenv(dotenv).items(), *os.environ.items()]:
-        if name.upper() == "APP_API_KEYS" and given.get("APP_API_KEYS") and not value:
-            raise SettingsError(f"an empty APP_API_KEYS would switch off the keys in {dotenv}")
+        if name.upper() in _KEYS and given.get(name.upper()) and not value:
+            raise SettingsError(f"an empty {name} would switch off the keys in {dotenv}")
         if name.upper().startswith(_PREFIX):
             given[name.upper()] = value
         elif name not in os.environ:
@@ -93,8 +94,8 @@ def _read_dotenv(path: Path) -> dict[str, str]:
         except ValueError as error:
             raise SettingsError(f"{where}: {entry.key}: {error}") from None
         meant_to_be_set = entry.value or values.get(entry.key)
-        if entry.key.upper() == "APP_API_KEYS" and meant_to_be_set and not value:
-            raise SettingsError(f"{where}: APP_API_KEYS comes out empty, which would mean no keys")
+        if entry.key.upper() in _KEYS and meant_to_be_set and not value:
+            raise SettingsError(f"{where}: {entry.key} comes out empty, which would mean no keys")
         values[entry.key] = value
     return values
 
@@ -178,9 +179,9 @@ def _report_unknown(kind: type[KitSettings], given: Mapping[str, str]) -> None:
 
 
 def _check_together(settings: KitSettings) -> None:
-    if settings.auth == "none" and settings.api_keys:
-        raise SettingsError("APP_AUTH=none contradicts APP_API_KEYS: set only one")
-    if not (settings.api_keys or settings.auth or is_loopback(settings.host)):
+    if settings.auth == "none" and settings.has_keys:
+        raise SettingsError("APP_AUTH=none contradicts APP_API_KEYS and APP_CALLERS: choose one")
+    if not (settings.has_keys or settings.auth or is_loopback(settings.host)):
         raise SettingsError(
             "APP_HOST is not a loopback address: set APP_API_KEYS, or APP_AUTH=none if a gateway "
             "checks callers"

@@ -21,19 +21,20 @@ _CHATS = ("/v1/chat", "/v1/chat/completions")  # [agent]
 
 
 async def caller_by_key(connection: HTTPConnection) -> str:
-    """The caller whose bearer key is in APP_API_KEYS. For anyone else it raises a 401.
+    """The caller whose bearer key is in APP_CALLERS or APP_API_KEYS. Anyone else gets a 401.
 
     If no keys are set, everybody is the caller "", unless APP_AUTH is `custom`.
     """
     runtime = provided(connection, Runtime)
-    if not runtime.settings.api_keys and runtime.settings.auth != "custom":
+    if not runtime.settings.has_keys and runtime.settings.auth != "custom":
         return ""
     return _keys_of(runtime).caller(connection.headers.get("authorization", ""))
 
 
 @lru_cache(maxsize=1)
 def _keys_of(runtime: Runtime[KitSettings]) -> Keys:
-    return Keys(key.get_secret_value() for key in runtime.settings.api_keys)
+    settings = runtime.settings
+    return Keys((key.get_secret_value() for key in settings.api_keys), settings.keys_by_name())
 
 
 def rules_from_settings(
@@ -51,7 +52,7 @@ def rules_from_settings(
     @lru_cache(maxsize=1)
     def rules_for(runtime: Runtime[KitSettings]) -> Rules:
         settings = runtime.settings
-        any_host = bool(settings.api_keys or settings.auth)
+        any_host = bool(settings.has_keys or settings.auth)
         return Rules(
             budget=settings.request_budget,
             budgets=dict.fromkeys(_CHATS, settings.budget_of_a_chat()),  # [agent]

@@ -63,6 +63,24 @@ def _split(text: object) -> object:
     return keys
 
 
+def _parse_callers(text: object) -> object:
+    """These messages quote nothing, because a key may be where a name should be."""
+    callers = parse_json(text)
+    if text == {}:  # The default.
+        return text
+    if not (isinstance(callers, dict) and callers) or not all(
+        isinstance(keys, list) and all(isinstance(key, str) and key.strip() for key in keys)
+        for keys in callers.values()
+    ):
+        raise ValueError('must be a JSON object from name to keys, such as {"shop": ["key"]}')
+    if not all(re.fullmatch(r"\w([\w .:@+-]{0,61}\w)?", name) for name in callers):
+        raise ValueError("a name is up to 63 letters and digits, with any of ' .:@+-' inside")
+    every_key = [key for keys in callers.values() for key in {each.strip() for each in keys}]
+    if len(set(every_key)) < len(every_key):
+        raise ValueError("a key is listed under two names")
+    return callers
+
+
 def _list(text: object) -> object:
     return text.replace(",", " ").split() if isinstance(text, str) else text
 
@@ -96,6 +114,7 @@ def _check_prefix(value: str) -> str:
 
 Url = Annotated[str, AfterValidator(_check_url)]
 Key = Annotated[SecretStr, AfterValidator(_check_key)]
+Callers = Annotated[dict[str, list[Key]], NoDecode, BeforeValidator(_parse_callers)]
 NamedUrls = Annotated[dict[str, Url], NoDecode, BeforeValidator(parse_json)]
 """A JSON object from name to URL, in which a name that is given twice is an error."""
 Timeout = Annotated[float, Field(gt=0, le=1e6)]
@@ -162,6 +181,8 @@ class KitSettings(BaseSettings):
     # Without keys only loopback is served, unless `auth` says who else does the checking: a gateway
     # ("none"), or your own `identify` in app.py ("custom").
     api_keys: Annotated[list[Key], NoDecode, BeforeValidator(_split)] = Field(default_factory=list)
+    # A JSON object from a caller's name to its keys. Each of `api_keys` is a caller of its own.
+    callers: Callers = Field(default_factory=dict)
     auth: Literal["none", "custom"] | None = None
     # The sites whose pages may call us from a browser.
     cors_origins: Origins = Field(default_factory=list)
@@ -195,6 +216,14 @@ class KitSettings(BaseSettings):
     drain_timeout: Wait = 20
     # Then cancel it, and allow this much for cleanup.
     cleanup_timeout: Timeout = 3
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.callers)
+
+    def keys_by_name(self) -> dict[str, list[str]]:
+        return {name: [k.get_secret_value() for k in keys] for name, keys in self.callers.items()}
+
     # [agent:start]
 
     # An OpenAI-compatible base URL, which usually ends in /v1.
@@ -224,6 +253,8 @@ class KitSettings(BaseSettings):
     # Model calls for each request, and tool calls for each of those: models do loop.
     max_steps: Limit = 16
     max_tool_calls: Limit = 16
+    # In and out, over all of a turn's model calls. The call that passes it is the last.
+    max_turn_tokens: Limit = 2_000_000
     # A longer tool result is cut, before it fills the model's context.
     max_tool_result_chars: Limit = 32_000
     # A JSON file with an `mcpServers` object. Needs the `mcp` extra.
@@ -264,6 +295,10 @@ class KitSettings(BaseSettings):
     database_timeout: Timeout = 2
     # One execution of a run. Nobody is waiting on a connection, so it can be long.
     run_budget: Timeout = 600
+    # How long a run waits for a person. Then the model is told that nobody answered.
+    approval_timeout: Annotated[float, Field(gt=0, le=1e8)] = 86_400
+    # Of a stored conversation, for each model call: about 100,000 tokens. Older turns are left out.
+    max_history_chars: Limit = 400_000
     # Queued or running, on all replicas together; and running on this one.
     max_runs: Limit = 1000
     run_concurrency: Limit = 32

@@ -1,4 +1,4 @@
-"""Transactions on conversations. Each checks the owner, so one key cannot see another's data."""
+"""Transactions on conversations. Each checks the owner, so no caller sees another's data."""
 
 from typing import Any
 

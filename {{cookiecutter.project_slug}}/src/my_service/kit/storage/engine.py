@@ -29,16 +29,16 @@ class Engine:
     def __init__(self, client: DBOSClient) -> None:
         self._client = client
 
-    def enqueue(self, connection: sa.Connection, run_id: str) -> None:
+    def enqueue(self, connection: sa.Connection, workflow: str) -> None:
         self._client.enqueue_in_transaction(
             connection,
             {
                 "queue_name": _QUEUE,
                 "workflow_name": "run",
-                "workflow_id": run_id,
+                "workflow_id": workflow,
                 "app_version": _VERSION,
             },
-            run_id,
+            workflow,
         )
 
     def wake(self) -> None:
@@ -58,12 +58,12 @@ class Engine:
         await _in_thread(partial(DBOS.recover_workflows, list(replicas)))
         self.wake()
 
-    async def resume(self, run_id: str) -> None:
-        await _in_thread(partial(self._client.resume_workflow, run_id, queue_name=_QUEUE))
+    async def resume(self, workflow: str) -> None:
+        await _in_thread(partial(self._client.resume_workflow, workflow, queue_name=_QUEUE))
         self.wake()
 
-    async def forget(self, run_ids: Collection[str]) -> None:
-        await _in_thread(partial(self._client.delete_workflows, list(run_ids)))
+    async def forget(self, workflows: Collection[str]) -> None:
+        await _in_thread(partial(self._client.delete_workflows, list(workflows)))
 
     async def _list(self, statuses: list[str], limit: int | None = None) -> list[WorkflowStatus]:
         listing = partial(self._client.list_workflows, load_input=False, load_output=False)
@@ -107,8 +107,8 @@ async def open_engine(
     }
 
     @DBOS.workflow(name="run", max_recovery_attempts=_RECOVERIES)
-    async def run(run_id: str) -> None:
-        await runner.execute(run_id)
+    async def run(workflow: str) -> None:
+        await runner.execute(workflow)
         DBOS.wake_queue(_QUEUE)
 
     DBOS(config=config)

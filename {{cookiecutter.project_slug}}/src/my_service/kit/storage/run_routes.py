@@ -1,27 +1,32 @@
 """Runs: turns that go on without their client."""
 
 import hashlib
+from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
 import anyio
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel
 
 from ..agent.contract import Outcome, Usage
+from ..agent.messages import StrictBody
 from ..agent.routes import ChatRequest, Id
 from ..concurrency.drain import ShuttingDown
 from ..concurrency.streams import Emit
 from ..context import request_id
 from ..events import Event
 from ..problems import ProblemBody
+from ..web.access import Caller
 from ..web.openapi import OPENAPI_STREAM
 from ..web.sse import EventStream
-from . import runs
+from . import runs, waiting
 from .dependencies import Owner, Store
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
 
 _QUICKEST_POLL, _SLOWEST_POLL = 0.05, 0.5
+
+Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 
 
 class ToolEffect(BaseModel):
@@ -32,10 +37,32 @@ class ToolEffect(BaseModel):
     content: str
 
 
-class Run(BaseModel):
+class Approval(BaseModel):
     id: str
-    status: Literal["queued", "running", "succeeded", "failed", "cancelled"]
-    text: str
+    name: str
+    arguments: str
+
+
+class Verdict(StrictBody):
+    approved: bool
+
+
+class RunSummary(BaseModel):
+    id: str
+    status: Status
+    conversation_id: str | None
+    approvals: list[Approval] = []
+    """The calls that a waiting run still needs an answer to."""
+
+
+class RunPage(BaseModel):
+    runs: list[RunSummary]
+    next: str | None
+
+
+class Run(RunSummary):
+    text: str = ""
+    trimmed: int = 0
     finish_reason: str | None = None
     usage: Usage | None = None
     error: ProblemBody | None = None
@@ -47,12 +74,14 @@ class Run(BaseModel):
 async def start_run(
     store: Store,
     owner: Owner,
+    caller: Caller,
     body: ChatRequest,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=256)] = None,
 ) -> Run:
     """A 202 means that it is committed. After any other reply, repeat it with the same key."""
     order = runs.Order(
         owner=owner,
+        caller=caller,
         conversation_id=body.conversation_id,
         messages=[dict(message) for message in body.messages],
         idempotency_key=idempotency_key and hashlib.sha256(idempotency_key.encode()).hexdigest(),
@@ -64,6 +93,22 @@ async def start_run(
     return Run(**run)
 
 
+@router.get("")
+async def list_runs(
+    store: Store,
+    owner: Owner,
+    status: Status | None = None,
+    conversation_id: Id | None = None,
+    cursor: Annotated[str | None, Query(pattern="^[0-9a-f]{32}$")] = None,
+    limit: Annotated[int, Query(ge=1, le=200)] = 50,
+) -> RunPage:
+    """Newest first. For the next page, pass `next` as `cursor`."""
+    page = partial(runs.page, status=status, conversation_id=conversation_id)
+    rows = await store.database.run(page, owner, cursor, limit + 1)
+    found = [RunSummary(**row) for row in rows[:limit]]
+    return RunPage(runs=found, next=found[-1].id if len(rows) > limit else None)
+
+
 @router.get("/{identifier}")
 async def read_run(store: Store, owner: Owner, identifier: Id) -> Run:
     return Run(**await store.database.run(runs.describe, owner, identifier))
@@ -73,6 +118,17 @@ async def read_run(store: Store, owner: Owner, identifier: Id) -> Run:
 async def cancel_run(store: Store, owner: Owner, identifier: Id) -> Run:
     """A run that has already ended stays as it is."""
     return Run(**await store.database.run(runs.cancel, owner, identifier))
+
+
+@router.post("/{identifier}/approvals/{call_id:path}")
+async def answer_approval(
+    store: Store, owner: Owner, identifier: Id, call_id: str, body: Verdict
+) -> Run:
+    """The first answer stands. The same one again changes nothing, and another is a 409."""
+    answer = owner, identifier, call_id, body.approved
+    run = await store.database.run(waiting.answer, *answer, store.engine.enqueue)
+    store.engine.wake()
+    return Run(**run)
 
 
 @router.get("/{identifier}/events", response_class=Response, responses=OPENAPI_STREAM)
@@ -87,14 +143,14 @@ async def follow_run(
     async def produce(emit: Emit[Event]) -> Event:
         number, pause = last_event_id, _QUICKEST_POLL
         while True:
-            rows = await store.database.run(runs.events_after, owner, identifier, number)
+            status, rows = await store.database.run(runs.events_after, owner, identifier, number)
             for number, name, data in rows:
                 event = Event(name, Stored(number, data))
                 if name in ("done", "error"):
                     return event
                 await emit(event)
-            if not rows and identifier in store.runner.parked:
-                raise ShuttingDown  # Waiting here would hold up the handover that it waits for.
+            if not rows and store.runner.is_stuck_here(identifier, status):
+                raise ShuttingDown
             pause = _QUICKEST_POLL if rows else min(pause * 1.5, _SLOWEST_POLL)
             await anyio.sleep(pause)
 

@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 
 from ..agent.contract import Agent, Message, Turn
+from ..agent.errand import Errand
 from ..agent.journal import Effect, Journal
 from ..agent.paragraphs import Paragraphs
 from ..agent.records import Record
@@ -23,8 +24,11 @@ from ..concurrency.unwrap import unwrap_single
 from ..context import request_id
 from ..events import Event
 from ..problems import Problem, report
-from . import runs, version_1
+from ..runtime.settings import KitSettings
+from . import runs, version_1, waiting
 from .database import Database, Unavailable, new_id
+from .pausing import Pause
+from .trimming import Trimmer
 
 log = logging.getLogger(__name__)
 
@@ -38,31 +42,35 @@ _in_an_effect: ContextVar[bool] = ContextVar("in_an_effect", default=False)
 
 class Runner:
     def __init__(
-        self, database: Database, agent: Agent, run_budget: float, requests: Drain
+        self, database: Database, agent: Agent, settings: KitSettings, requests: Drain
     ) -> None:
         self._requests = requests
         self.drain = Drain()
         self.executing: list[str] = []
-        self.parked: set[str] = set()
+        self._parked: set[str] = set()
         """Runs that will get no further on this replica, because it is stopping."""
         self._effects = 0
-        self._database, self._agent, self._budget = database, agent, run_budget
+        self._database, self._agent, self._settings = database, agent, settings
         self._active: dict[str, tuple[str, anyio.CancelScope]] = {}
 
-    async def execute(self, identifier: str) -> None:
-        self.executing.append(identifier)
+    async def execute(self, workflow: str) -> None:
+        self.executing.append(workflow)
         try:
             with suppress(ShuttingDown), self.drain.admit():
-                await self._attempt(identifier, new_id())
+                await self._attempt(workflow, new_id())
                 # The run may still be open: a replica that woke from a freeze can take it over from
                 # us for a moment. Then it must not be recorded as ended.
-                if not await self._database.insist(runs.still_open, [identifier]):
+                if not await self._database.insist(runs.still_open, [workflow]):
                     return
         finally:
-            self.executing.remove(identifier)
+            self.executing.remove(workflow)
         # The run is not over, so DBOS must keep it pending for another attempt. It records a return
         # or any other error as the end of the workflow.
         raise asyncio.CancelledError
+
+    def is_stuck_here(self, identifier: str, status: str) -> bool:
+        """Whether a reader of the run would only hold up this replica's shutdown."""
+        return identifier in self._parked or (status == "waiting" and self._requests.draining)
 
     async def stop_revoked(self) -> None:
         """Cancel attempts whose run was cancelled, deleted or taken over, by any replica."""
@@ -79,38 +87,48 @@ class Runner:
             for attempt in active.keys() - valid.values():
                 active[attempt][1].cancel()
 
-    async def _attempt(self, identifier: str, attempt_id: str) -> None:
-        attempt = await self._database.insist(runs.begin, identifier, attempt_id)
+    async def _attempt(self, workflow: str, attempt_id: str) -> None:
+        attempt = await self._database.insist(runs.begin, workflow, attempt_id)
         if attempt is None:
             return
         request_id.set(attempt.request_id)
-        outcome = "revoked"
+        identifier, pause = attempt.run_id, Pause(attempt.verdicts)
         with anyio.CancelScope() as scope:
-            self._active[attempt.id] = identifier, scope
+            self._active[attempt.id] = workflow, scope
             try:
-                ending, replies = await self._answer(attempt)
+                ending, replies = await self._answer(attempt, pause)
             except Exception as error:
                 ending, replies = report(error), None
             finally:
                 del self._active[attempt.id]
-        if not scope.cancelled_caught:
+        if scope.cancelled_caught:
+            outcome = "revoked"
+        elif pause.scope.cancelled_caught:
+            outcome, patience = "waiting", self._settings.approval_timeout
+            await self._database.insist(waiting.begin, attempt, pause.wanted, patience)
+        else:
             outcome = ending.code if isinstance(ending, Problem) else "done"
             await self._database.insist(runs.finish, identifier, attempt.id, ending, replies)
         log.info("run", extra={"run_id": identifier, "outcome": outcome})
 
-    async def _answer(self, attempt: runs.Attempt) -> tuple[Ending, list[Message] | None]:
+    async def _answer(
+        self, attempt: runs.Attempt, pause: Pause
+    ) -> tuple[Ending, list[Message] | None]:
         answer: tuple[Ending, list[Message] | None] = {}, None
-        insist, last_event = self._database.insist, attempt.last_event
+        insist, last_event, settings = self._database.insist, attempt.last_event, self._settings
 
         async def produce(emit: Emit[Event]) -> None:
             nonlocal answer
             transcript = Transcript(Paragraphs(emit))
+            trimmer = attempt.turn and Trimmer(settings.max_history_chars)
+            errand = Errand(attempt.caller, transcript, settings.max_turn_tokens, pause, trimmer)
+            agent = partial(self._agent, Turn(attempt.messages), transcript)
             try:
-                with budget(self._budget, "the run"), unwrap_single():
+                with pause.scope, budget(settings.run_budget, "the run"), unwrap_single():
                     journal = await self._journal_for(attempt, transcript)
                     with journal.active():
-                        ending = await self._agent(Turn(attempt.messages), transcript)
-                answer = ending.summary(), transcript.replies()
+                        ending = await errand.run(agent)
+                    answer = ending.summary(), transcript.replies()
             except Exception as error:
                 answer = report(error), transcript.so_far()
 
@@ -142,7 +160,7 @@ class Runner:
         """A tool that started now might be cut. The replica that takes the run over can run it."""
         # A tool that has started may call others, as a sub-agent does, and cannot end without them.
         if self._requests.draining and not _in_an_effect.get():
-            self.parked.add(identifier)
+            self._parked.add(identifier)
             await anyio.sleep_forever()
         self._effects += 1
         token = _in_an_effect.set(True)

@@ -1,6 +1,7 @@
 """Journals in the database: the model steps and tool calls of runs, and of chats with a key."""
 
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,7 +84,12 @@ def forget_old_chats(connection: sa.Connection) -> None:
 @dataclass(frozen=True)
 class DatabaseShelf:
     database: Database
+    key_ids: Mapping[str, Sequence[str]]
+    """Of each named caller's keys."""
     shared: bool = True
+
+    def former_ids(self, caller: str) -> Sequence[str]:
+        return self.key_ids.get(caller, ())
 
     async def open(self, job: str, belongs_to: str | None) -> tuple[dict[str, Record], Write]:
         async def write_step(key: str, record: Record) -> Record:

@@ -9,6 +9,7 @@ import anyio
 import sqlalchemy as sa
 
 from ..agent.contract import Agent, Ending, Message, Turn
+from ..agent.errand import current_errand
 from ..agent.journal import current_journal
 from ..agent.transcript import Transcript
 from ..concurrency.cleanup import bounded_cleanup
@@ -17,6 +18,8 @@ from ..events import Event
 from ..problems import Problem
 from . import conversations
 from .database import Database, Unavailable, new_id
+from .owners import owner_for
+from .trimming import Trimmer
 
 # A client may stop one turn and start the next at once, before the first has released the
 # conversation. So a busy conversation is tried again after each of these pauses.
@@ -28,15 +31,17 @@ class StoredTurns:
     database: Database
     replica: str
     max_bytes: int
+    max_history_chars: int
     _in_progress: set[str] = field(default_factory=set)
 
-    def continuing(self, agent: Agent, owner: str, identifier: str) -> Agent:
-        return partial(self._turn, agent, owner, identifier)
+    def continuing(self, agent: Agent, caller: str, identifier: str) -> Agent:
+        return partial(self._turn, agent, owner_for(caller), identifier)
 
     async def _turn(
         self, agent: Agent, owner: str, identifier: str, turn: Turn, emit: Emit[Event]
     ) -> Ending:
         holder, transcript, run = new_id(), Transcript(emit), self.database.run
+        current_errand().trimmer = Trimmer(self.max_history_chars)
         self._in_progress.add(holder)
         try:
             position, messages = await self._begin(owner, identifier, holder, turn.messages)

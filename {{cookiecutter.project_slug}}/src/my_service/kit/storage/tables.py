@@ -53,7 +53,11 @@ runs = sa.Table(
     sa.Column("status", sa.String(16), nullable=False, index=True),
     sa.Column("attempt", sa.String(32)),  # Only this execution may write events.
     sa.Column("last_event", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("caller", sa.Text),  # Null means its owner.
+    sa.Column("waits", sa.Integer, nullable=False, server_default="0"),  # For approval, so far.
     sa.UniqueConstraint("owner", "idempotency_key"),
+    sa.Index("ix_runs_owner_id", "owner", "id"),
+    sa.Index("ix_runs_owner_status_id", "owner", "status", "id"),
 )
 
 run_events = sa.Table(
@@ -78,6 +82,17 @@ steps = sa.Table(
     sa.Column("effect", sa.Boolean, nullable=False),  # A call of a tool that is not repeatable.
     sa.Column("created", sa.BigInteger, nullable=False),  # Microseconds since 1970.
     sa.Index("ix_agent_steps_run_id_created", "run_id", "created"),
+)
+
+approvals = sa.Table(
+    "agent_approvals",
+    metadata,
+    sa.Column("run_id", sa.ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("key", sa.String(64), primary_key=True),
+    sa.Column("position", sa.Integer, nullable=False),
+    sa.Column("call", sa.Text, nullable=False),
+    sa.Column("verdict", sa.String(16)),
+    sa.Column("expires", sa.Double, index=True),  # Seconds since 1970, until it has a verdict.
 )
 
 replicas = sa.Table(

@@ -10,7 +10,7 @@ import anyio
 import sqlalchemy as sa
 
 from ..problems import Problem
-from . import conversations, runs, steps
+from . import approvals, conversations, runs, steps, waiting
 from .database import Database, Unavailable, reason_for
 from .engine import Engine
 from .runner import Runner
@@ -69,6 +69,8 @@ class Upkeep:
         await self._turns.release_abandoned(held, alive)
         await self._resume_dropped(pending)
         await self._forget_closed()
+        for run in await self._database.run(approvals.overdue_runs):
+            await self._database.run(waiting.expire, run, self._engine.enqueue)
         if anyio.current_time() > self._next_expiry:
             self._next_expiry = anyio.current_time() + 60
             await self._database.run(steps.forget_old_chats)
@@ -90,7 +92,7 @@ class Upkeep:
         if not ended | queued:
             return
         unfinished = await self._database.run(runs.still_open, ended | queued)
-        for run in ended & unfinished.keys():
+        for run in map(runs.run_of, ended & unfinished.keys()):
             problem = Problem(500, "internal", "the run could not be finished")
             await self._database.run(runs.finish, run, None, problem)
         if closed := ended | (queued - unfinished.keys()):

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -13,10 +14,12 @@ from ..agent.contract import Agent
 from ..agent.foreign import stoppable
 from ..agent.routes import Chats
 from ..concurrency.cleanup import bounded_cleanup
+from ..concurrency.periodic import every
 from ..runtime.lifespan import Runtime
 from ..runtime.settings import KitSettings
 from ..telemetry import metrics
-from . import migrations, upkeep
+from ..web.access import key_id
+from . import migrations, owners, upkeep
 from .database import Database, Unavailable, create_engine, new_id
 from .engine import Engine, open_engine
 from .runner import Runner
@@ -52,18 +55,31 @@ async def open_storage(
     metrics.pool_use.labels("database").set_function(cast(sa.QueuePool, shared.pool).checkedout)
     await runtime.enter(_as_a_replica(database, replica, own))
 
-    runner = Runner(database, stoppable(agent), settings.run_budget, runtime.drain)
+    key_ids = {name: [*map(key_id, keys)] for name, keys in settings.keys_by_name().items()}
+    if key_ids:
+        await anyio.to_thread.run_sync(_adopt, own, key_ids)
+        # A replica with the old settings may go on writing under a key's id, until it is replaced.
+        adopt = partial(database.run, owners.adopt, key_ids)
+        await runtime.start("adoption", partial(every, 10, adopt, timeout=10))
+
+    runner = Runner(database, stoppable(agent), settings, runtime.drain)
     runtime.on_drain(runner.wait_for_effects)
     engine = await runtime.enter(
         open_engine(shared, own, runner, replica, settings.run_concurrency)
     )
-    turns = StoredTurns(database, replica, settings.max_body_bytes)
+    turns = StoredTurns(database, replica, settings.max_body_bytes, settings.max_history_chars)
     keeper = upkeep.Upkeep(database, engine, runner, turns, settings.replica_timeout)
     await runtime.start("upkeep", keeper.run)
     await runtime.start("run watch", runner.stop_revoked)
 
-    runtime.provide(Chats(agent, DatabaseShelf(database), turns.continuing))
+    runtime.provide(Chats(agent, DatabaseShelf(database, key_ids), turns.continuing))
     return runtime.provide(Storage(database, engine, runner, settings))
+
+
+def _adopt(engine: sa.Engine, key_ids: dict[str, list[str]]) -> None:
+    """With no request's time limit, because the first time there may be many rows."""
+    with engine.begin() as connection:
+        owners.adopt(connection, key_ids)
 
 
 @asynccontextmanager

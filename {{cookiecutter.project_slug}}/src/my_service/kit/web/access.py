@@ -1,7 +1,6 @@
 """Who may start work. It is decided from the headers, before any of the body is kept."""
 
 import hashlib
-import hmac
 import ipaddress
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -73,20 +72,25 @@ class Access:
         raise Problem(403, "forbidden", detail)
 
 
+def key_id(key: str) -> str:
+    """Who a key is, unless it is listed under a name."""
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
 class Keys:
-    def __init__(self, keys: Iterable[str]) -> None:
-        # Compare digests and not keys, so that the time taken does not reveal a key's length.
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+    def __init__(self, keys: Iterable[str], named: Mapping[str, Iterable[str]] = {}) -> None:
+        # Look up digests and not keys, so that the time taken reveals nothing about any key.
+        self._callers = {each: each for each in map(key_id, keys)}
+        self._callers |= {key_id(key): name for name, own in named.items() for key in own}
 
     def caller(self, authorization: str) -> str:
-        """Return a stable id for the bearer key in this header, or raise a 401."""
+        """Return the name or the id of the bearer key in this header, or raise a 401."""
         scheme, _, key = authorization.partition(" ")
-        digest = hashlib.sha256(key.strip().encode()).digest()
-        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        if not matches or scheme.lower() != "bearer":
+        caller = self._callers.get(key_id(key.strip()))
+        if caller is None or scheme.lower() != "bearer":
             challenge = {"www-authenticate": "Bearer"}
             raise Problem(401, "unauthorized", "a valid bearer key is required", challenge)
-        return digest.hex()
+        return caller
 
 
 @lru_cache(maxsize=64)

@@ -78,6 +78,7 @@ class ServerConfig(_Section):
     include_tools: list[str] | None = Field(None, alias="includeTools")
     exclude_tools: list[str] = Field(default_factory=list, alias="excludeTools")
     disabled_tools: list[str] = Field(default_factory=list, alias="disabledTools")
+    needs_approval: bool | list[str] = Field(False, alias="needsApproval")
     call_timeout: Timeout | None = Field(None, alias="callTimeoutSeconds")
 
     @model_validator(mode="after")
@@ -97,8 +98,13 @@ class ServerConfig(_Section):
             return False
         return self.include_tools is None or bool(_matching(self.include_tools, names))
 
+    def must_ask(self, names: list[str]) -> bool:
+        marked = self.needs_approval
+        return marked if isinstance(marked, bool) else bool(_matching(marked, names))
+
     def unused_patterns(self, names: list[str]) -> set[str]:
         patterns = [*self.exclude_tools, *self.disabled_tools, *(self.include_tools or ())]
+        patterns += self.needs_approval if isinstance(self.needs_approval, list) else []
         return set(patterns) - _matching(patterns, names)
 
 

@@ -158,6 +158,7 @@ class Connection:
             run=partial(self._call, remote.name),
             check=self._prepare,
             timeout=self._timeout,
+            needs_approval=self._config.must_ask([remote.name, wanted, name]),
             cancel_on_disconnect=True,  # Through the protocol, so the server decides what stops.
         )
 

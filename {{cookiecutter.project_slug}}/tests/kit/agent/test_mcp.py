@@ -1,3 +1,4 @@
+import importlib
 import json
 import signal
 import subprocess
@@ -179,8 +180,7 @@ def test_the_file_is_read_as_people_save_it_and_mistakes_are_named(tmp_path, cap
 
 
 def check_often():
-    from my_service.kit.agent.mcp import servers
-
+    servers = importlib.import_module(read_config.__module__.replace(".config", ".servers"))
     servers._CHECK_EVERY = 0.1
 
 

@@ -288,7 +288,6 @@ class KitSettings(BaseSettings):
 
     # [agent:end]
     # [storage:start]
-
     # A file is enough for one machine. Replicas on several need postgresql://...
     database_url: str = Field("sqlite:///data.db", repr=False)
     # One transaction, queueing included. Past it, a quick 503 is better than a pile-up.

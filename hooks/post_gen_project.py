@@ -36,7 +36,9 @@ PATHS = {
         "src/my_service/kit/storage",
         "src/my_service/demo/refunds.py",
         "tests/test_tables.py",
+        "src/my_service/kit/agent/page/approvals.js",
         "src/my_service/kit/agent/page/conversations.js",
+        "src/my_service/kit/agent/page/runs.js",
         "tests/kit/storage",
     ],
 }

@@ -119,7 +119,7 @@ def test_the_web_kind_has_no_trace_of_the_agent(tmp_path):
 
 def test_the_agent_kind_has_no_trace_of_storage(tmp_path):
     files = contents(generate(tmp_path / "out"))
-    trace = rb"storage|dbos|sqlal|alembic|postgres|conversation|APP_DATABASE"
+    trace = rb"(?<!session)storage|dbos|sqlal|alembic|postgres|conversation|APP_DATABASE"
     assert not [
         path for path, data in files.items() if re.search(trace, path.encode() + data, re.I)
     ]

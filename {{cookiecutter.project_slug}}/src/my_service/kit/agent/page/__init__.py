@@ -8,12 +8,15 @@ from fastapi import APIRouter, Request, Response
 from ...runtime.lifespan import Runtime
 from ...web.state import provided
 
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_FOLDER = Path(__file__).parent
+_SCRIPT = "text/javascript"
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": _SCRIPT, ".mjs": _SCRIPT}
 _FILES = {
-    "/" if path.name == "index.html" else f"/page/{path.name}": (path.read_bytes(), media_type)
-    for path in Path(__file__).parent.iterdir()
+    f"/page/{path.relative_to(_FOLDER).as_posix()}": (path.read_bytes(), media_type)
+    for path in _FOLDER.rglob("*")
     if (media_type := _TYPES.get(path.suffix))
 }
+_FILES["/"] = _FILES.pop("/page/index.html")
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
@@ -27,10 +30,12 @@ router = APIRouter(include_in_schema=False)
 @router.get("/page/config")
 async def config(request: Request) -> dict[str, Any]:
     settings = provided(request, Runtime).settings
+    # [agent only] budget = settings.budget_of_a_chat()
+    budget = settings.run_budget  # [storage]
     return {
         "name": request.app.title,
-        "budget": settings.budget_of_a_chat(),
-        "needs_key": bool(settings.api_keys),
+        "budget": budget,
+        "needs_key": bool(settings.api_keys or settings.callers or settings.auth == "custom"),
         "scripted": settings.model_name == "scripted",
     }
 

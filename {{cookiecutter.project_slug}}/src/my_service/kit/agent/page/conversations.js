@@ -1,55 +1,87 @@
-// The picker for stored conversations.
+// The picker for one key's stored conversations.
 
-import { request } from "./api.js";
+import { $ } from "./dom.js";
+import { explain } from "./explain.js";
+import { dismiss, notify } from "./notices.js";
+import { state, update } from "./state.js";
 
-const picker = document.getElementById("conversation");
-const json = async (...call) => (await request(...call)).json();
+export class Picker {
+  #client;
+  #open;
+  #titles = new Map();
+  #next = null;
+  #closing = new AbortController();
 
-export async function currentConversation(title) {
-  if (!picker.value) {
-    const { id } = await json("POST", "v1/conversations");
-    picker.add(new Option(title.slice(0, 80), id, true, true), 1);
+  // Calls `open(id)` when the user chooses one. The id of a new conversation is empty.
+  constructor(client, open) {
+    [this.#client, this.#open] = [client, open];
+    const { signal } = this.#closing;
+    $("conversation").addEventListener("change", () => open($("conversation").value), { signal });
+    $("older").addEventListener("click", () => this.#list(), { signal });
+    $("delete").addEventListener("click", () => this.#delete(), { signal });
+    $("older").hidden = true;
+    this.draw();
+    this.#list();
   }
-  return picker.value;
-}
 
-export function setUpConversations(show) {
-  let next = null;
-  const older = document.getElementById("older");
-  const orExplain = (action) => () => action().catch((error) => show("error", error.message));
-
-  async function list() {
-    const page = await json("GET", `v1/conversations${next ? `?cursor=${next}` : ""}`);
-    for (const { id, title } of page.conversations) picker.add(new Option(title || "Empty", id));
-    next = page.next;
-    older.hidden = !next;
+  close() {
+    this.#closing.abort();
+    dismiss("picker");
   }
 
-  async function open() {
-    const id = picker.value;
-    const { messages } = id ? await json("GET", `v1/conversations/${id}`) : { messages: [] };
-    if (id !== picker.value) return;
-    for (const old of document.querySelectorAll("#messages p:not(#empty)")) old.remove();
-    document.getElementById("empty").hidden = false;
-    for (const { role, content, unanswered } of messages) {
-      if (role === "user" || role === "assistant") show(role, content);
-      if (unanswered) show("note", "No answer is stored for this.");
+  add(id, title) {
+    this.#remember(id, title);
+    this.draw();
+  }
+
+  draw() {
+    // An id starts with its time of creation. The open one may be older than any that is listed.
+    const ids = [...new Set([...this.#titles.keys(), state.conversation])].filter(Boolean);
+    $("conversation").length = 1;
+    for (const id of ids.sort().reverse()) {
+      const option = new Option(this.#titles.get(id)?.trim() || "Untitled", id);
+      $("conversation").add(Object.assign(option, { dir: "auto" }));
     }
+    $("conversation").value = state.conversation;
+    $("delete").disabled = !state.conversation;
   }
 
-  async function reload() {
-    [picker.length, next] = [1, null];
-    await list().catch(() => {}); // The key may not have been typed yet.
+  // A conversation keeps its first title.
+  #remember(id, title) {
+    if (!this.#titles.get(id)) this.#titles.set(id, title.slice(0, 80));
   }
 
-  picker.addEventListener("change", orExplain(open));
-  older.addEventListener("click", orExplain(list));
-  document.getElementById("key").addEventListener("change", reload);
-  document.getElementById("delete").addEventListener("click", orExplain(async () => {
-    if (!picker.value || !confirm("Delete this conversation?")) return;
-    await request("DELETE", `v1/conversations/${picker.value}`);
-    picker.selectedOptions[0].remove();
-    await open();
-  }));
-  reload();
+  async #list() {
+    const { signal } = this.#closing;
+    $("older").disabled = true;
+    try {
+      const path = `v1/conversations${this.#next ? `?cursor=${this.#next}` : ""}`;
+      const page = await this.#client.json("GET", path, { signal });
+      if (signal.aborted) return;
+      for (const { id, title } of page.conversations) this.#remember(id, title);
+      update({ accepted: true });
+      this.#next = page.next;
+      $("older").hidden = !page.next;
+      dismiss("picker");
+      this.draw();
+    } catch (error) {
+      if (signal.aborted) return;
+      notify("picker", explain(error), () => this.#list());
+    }
+    $("older").disabled = false;
+  }
+
+  async #delete() {
+    const [id, { signal }] = [state.conversation, this.#closing];
+    if (!confirm("Delete this conversation?")) return;
+    try {
+      await this.#client.json("DELETE", `v1/conversations/${id}`, { signal });
+    } catch (error) {
+      if (signal.aborted) return;
+      if (error.code !== "not_found") return notify("picker", `Not deleted. ${explain(error)}`);
+    }
+    this.#titles.delete(id);
+    if (id === state.conversation) this.#open("");
+    else this.draw();
+  }
 }

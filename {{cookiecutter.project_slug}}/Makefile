@@ -34,8 +34,8 @@ format: uv
 	$(RUN) ruff format .
 
 soak: uv
-	SOAK_REQUESTS=100000 LEDGER_OPERATIONS=20000 $(RUN) pytest -n 2 -rP \
-		-o faulthandler_timeout=0 --show-capture=stdout -k "test_soak or test_ledger"
+	SOAK_REQUESTS=100000 LEDGER_OPERATIONS=20000 MEMORY_ROUNDS=20 $(RUN) pytest -n 2 -rP \
+		-o faulthandler_timeout=0 --show-capture=stdout -k "test_soak or test_ledger or test_memory"
 
 # example: start
 .PHONY: remove-example

@@ -33,6 +33,11 @@ spec:
             - { name: APP_DRAIN_DELAY, value: "5" }
             - { name: APP_DRAIN_TIMEOUT, value: "20" }
             - { name: APP_CLEANUP_TIMEOUT, value: "3" }
+          # Five minutes for a slow start, such as a migration. The other probes wait for it.
+          startupProbe:
+            httpGet: { path: /healthz, port: http }
+            periodSeconds: 2
+            failureThreshold: 150
           readinessProbe:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 2

@@ -55,6 +55,7 @@ def open_demo(app: FastAPI) -> Iterator[Demo]:
         "call_timeout": 2,
         "request_budget": 8,
         "model_idle_timeout": 3,  # [agent]
+        "run_budget": 8,  # [storage]
     }
     with upstream.running():
         yield Demo(

@@ -38,8 +38,8 @@ def add_whoami():
         return await context.sources["docs"].post_json("refund", "7")
 
 
-def add_a_researcher():
-    ask_first()
+def add_a_researcher(add_tools=ask_first):
+    add_tools()
     open_agent = app_module.open_agent
 
     async def open_both(*arguments):
@@ -54,6 +54,10 @@ def add_a_researcher():
         return loop
 
     app_module.open_agent = open_both
+
+
+def add_a_researcher_who_refunds():
+    add_a_researcher(add_refund)
 
 
 def asks_for(*calls):
@@ -87,8 +91,10 @@ def test_a_mistake_in_the_callers_is_named_and_quotes_no_key(app_settings, value
 
 def test_a_turn_that_has_spent_its_tokens_starts_no_other_call(serve, upstream):
     upstream.scripts[model.PATH] = in_turn(asks_for(search("docs")), asks_for(REFUND))
-    reply = serve(add_refund, max_turn_tokens=30).post("/v1/chat", json=QUESTION)
-    assert (ending(reply), reply.headers["x-should-retry"]) == ("usage_limit", "false")
+    service = serve(add_refund, max_turn_tokens=30)
+    for _ in range(2):
+        reply = service.post("/v1/chat", json=QUESTION, headers={"idempotency-key": "a"})
+        assert (ending(reply), reply.headers["x-should-retry"]) == ("usage_limit", "false")
     assert (len(upstream.calls_to(model.PATH)), refunds(upstream)) == (2, [])
 
 
@@ -111,6 +117,21 @@ def test_an_agent_as_a_tool_shares_its_parents_usage_cap_and_cancellation(serve,
     with service.connect(raw_request("/v1/chat", STREAMED)):
         wait_for_calls(upstream, 2, model.PATH)
     assert_released(upstream.calls_to(model.PATH)[1:])
+
+
+@pytest.mark.parametrize("headers", [{}, {"idempotency-key": "a"}])
+def test_an_agent_that_fails_after_a_side_effect_does_not_repeat_it(serve, upstream, headers):
+    def script(call):
+        done = len(model.tool_results(call))
+        if call.json["messages"][0]["content"] == "Research.":
+            call.reply({}, 400) if done else asks_for(REFUND)(call)
+        else:
+            say_ok(call) if done == 2 else asks_for(RESEARCH)(call)
+
+    upstream.scripts |= {model.PATH: script, "/docs/refund": quick_source}
+    serve(add_a_researcher_who_refunds).post("/v1/chat", json=QUESTION, headers=headers)
+    assert ["It had run refund (done)" in each for each in results(upstream)] == [True, True]
+    assert len(refunds(upstream)) == 1
 
 
 def test_the_examples_in_the_api_docs_work(serve, upstream):

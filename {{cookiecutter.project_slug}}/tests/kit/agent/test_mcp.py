@@ -11,7 +11,7 @@ import pytest
 
 from my_service.demo import model
 from my_service.demo.server import Call
-from my_service.kit.agent.mcp.config import read_config
+from my_service.kit.agent.mcp.config import ServerConfig, read_config
 from my_service.kit.runtime.environment import SettingsError
 
 from ..support.service import accepts_connections, free_port, raw_request
@@ -144,6 +144,8 @@ def test_a_tool_that_needs_approval_is_not_run_in_a_chat(start, upstream):
     service = start({"s": STDIO | {"needsApproval": ["re*"]}})
     wait_until_it_adds(service, upstream)
     assert "nobody can be asked" in use(service, upstream, ("s__read", {"path": "a"}))[0]
+    with_a_typo = ServerConfig.model_validate({"command": "x", "needsApproval": ["raed"]})
+    assert with_a_typo.must_ask(["read"], ["read", "add"])
 
 
 def test_references_expand_except_in_entries_that_are_off(tmp_path, monkeypatch):

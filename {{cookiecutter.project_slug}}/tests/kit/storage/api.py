@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from my_service.kit.storage.database import create_engine
+from my_service.kit.storage.connecting import create_engine
 
 from ..support.waiting import eventually
 

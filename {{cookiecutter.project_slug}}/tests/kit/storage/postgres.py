@@ -8,10 +8,13 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
+import pytest
 
-from ..support.service import free_port
+from ..support.service import accepts_connections, free_port
+from ..support.waiting import eventually
 
 
 def find_programs():
@@ -73,3 +76,24 @@ class Postgres:
     def _run(self, program, *arguments):
         command = [find_programs() / program, f"--pgdata={self._folder}/data", *arguments]
         subprocess.run(command, user=self._user, cwd=self._folder, check=True, capture_output=True)
+
+
+@contextmanager
+def bouncer(url, mode):
+    """Yields the URL of the same database through PgBouncer."""
+    if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
+        pytest.skip("PgBouncer is not installed")
+    behind, port = urlsplit(url).port, free_port()
+    options = f"listen_addr=127.0.0.1\nlisten_port={port}\nunix_socket_dir=\nauth_type=any"
+    with tempfile.NamedTemporaryFile("w", suffix=".ini") as config:
+        config.write(f"[databases]\n*=host=127.0.0.1 port={behind} user=test\n[pgbouncer]\n")
+        config.write(f"{options}\npool_mode={mode}\ndefault_pool_size=25\n")
+        config.flush()
+        os.chmod(config.name, 0o644)
+        user = "nobody" if os.geteuid() == 0 else None
+        with subprocess.Popen([program, "-q", config.name], user=user) as process:
+            try:
+                eventually(lambda: accepts_connections(port))
+                yield url.replace(f":{behind}/", f":{port}/")
+            finally:
+                process.kill()

@@ -4,12 +4,26 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 from my_service.demo import model
+from my_service.kit import Event
+from my_service.kit.agent.contract import Ending, ToolCall
 
 from ..agent.chat import results, search
-from ..agent.refunds import REFUND, REFUNDED, add_refund, ask_first, refund_then, refunds, say_ok
+from ..agent.refunds import (
+    REFUND,
+    REFUNDED,
+    add_refund,
+    ask_first,
+    refund_then,
+    refunds,
+    say_ok,
+    wrap_the_loop,
+)
+from ..fixture import app as app_module
+from ..fixture.tools import tool
 from ..support.events import ending, read_events
 from ..support.service import raw_request
 from ..support.upstream import quick_source
@@ -117,3 +131,55 @@ def test_a_refusal_outlives_the_mark_and_a_chat_never_runs_it(serve, upstream, t
     service = serve(add_refund, **database)
     answer(service, run, call, approved=False)
     assert (finished(service, run)["effects"], refunds(upstream)) == ([], [])
+
+
+def a_loop_of_its_own():
+    async def agent(loop, turn, emit):
+        call = ToolCall("c", "lookup", "{}")
+        await emit(Event("tool_call", call.as_event()))
+        await emit(Event("token", {"text": (await loop.run_tool(call)).content}))
+        return Ending()
+
+    @tool(repeatable=True, needs_approval=True)
+    async def lookup():
+        """Look something up."""
+        return "found"
+
+    wrap_the_loop(agent)
+
+
+def test_answers_bind_a_loop_that_records_no_steps_and_never_deadlock_with_a_cancel(start):
+    service = start(a_loop_of_its_own)
+    for approved, words in [(True, "found"), (False, "refused")]:
+        run = start_run(service)
+        answer(service, run, *asked(service, run), approved)
+        assert words in finished(service, run)["text"]
+    with ThreadPoolExecutor(2) as pool:
+        for run in [start_run(service, "Hi", new_conversation(service)) for _ in range(10)]:
+            answered = pool.submit(answer, service, run, *asked(service, run))
+            assert service.delete(run).status_code == 200
+            assert answered.result().status_code in (200, 409)
+
+
+def add_the_tool_late():
+    open_agent = app_module.open_agent
+
+    async def open_and_add(runtime, resources):
+        async def add():
+            await anyio.sleep(1.5)
+            ask_first()
+            await anyio.sleep_forever()
+
+        await runtime.start("a slow server", add)
+        return await open_agent(runtime, resources)
+
+    app_module.open_agent = open_and_add
+
+
+def test_an_approved_call_waits_for_its_tool(serve, upstream, tmp_path):
+    database = {"database_url": f"sqlite:///{tmp_path / 'data.db'}"}
+    service = serve(ask_first, **database)
+    [call] = asked(service, run := start_run(service))
+    service.kill()
+    answer(service := serve(add_the_tool_late, **database), run, call)
+    assert [each["outcome"] for each in finished(service, run)["effects"]] == ["done"]

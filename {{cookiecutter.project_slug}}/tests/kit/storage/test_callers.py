@@ -28,12 +28,14 @@ def wait_for_the_end(service, run, key):
 
 def test_a_keys_data_follows_it_to_a_name_and_outlives_it(start, upstream):
     upstream.scripts[model.PATH] = tools_then_report(("whoami", {}))
-    service = start(add_whoami, api_keys="one,two,other")
+    service = start(add_whoami, api_keys="one,two,other,five")
     for key in ("one", "two", "other"):
         conversation = new_conversation(service, **bearer(key))
         run = start_run(service, "Hi", conversation, **bearer(key, **{"idempotency-key": "same"}))
         wait_for_the_end(service, run, key)
-    start(callers={"shop": ["one", "two", "three"]})
+    named = start(add_whoami, callers={"shop": ["one", "two", "three"], "late": ["five"]})
+    retried = bearer("five", **{"idempotency-key": "same"})
+    assert start_run(service, **retried) == start_run(named, **retried)
 
     service = start(add_whoami, callers={"shop": ["three"], "bank": ["four"]}, api_keys="other")
     for kind in ("conversations", "runs"):
@@ -41,6 +43,7 @@ def test_a_keys_data_follows_it_to_a_name_and_outlives_it(start, upstream):
     assert service.get("/v1/runs", **bearer("one")).status_code == 401
     assert service.get(run, **bearer("three")).status_code == 404
 
+    wait_for_the_end(named, start_run(named, **retried), "five")
     run = start_run(service, **bearer("three"))
     events = list(read_events(service.get(f"{run}/events", **bearer("three"))))
     assert events[1] == ("progress", {"id": "c0", "text": "looking"})

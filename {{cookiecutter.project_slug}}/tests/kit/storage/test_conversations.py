@@ -25,7 +25,8 @@ def test_a_conversation_continues_with_its_tool_calls(start, upstream):
     first_turn = upstream.calls_to(model.PATH)[-1].json["messages"][1:]
     assert roles(first_turn) == ["user", "assistant", "tool", "tool"]
     stored = [*first_turn, {"role": "assistant", "content": "ok"}]
-    assert messages(service, conversation) == stored
+    # A model is sent null where a step has no text.
+    assert messages(service, conversation) == [m | {"content": m["content"] or ""} for m in stored]
 
     assert ending(service.post("/v1/chat", json=body("b", conversation, stream=True))) == "done"
     assert upstream.calls_to(model.PATH)[2].json["messages"][1:-1] == stored

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB
 
 from my_service.kit.storage import migrations
-from my_service.kit.storage.database import create_engine
+from my_service.kit.storage.connecting import create_engine
 from my_service.kit.storage.tables import metadata
 
 from .api import connected

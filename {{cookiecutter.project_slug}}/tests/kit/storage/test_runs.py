@@ -25,9 +25,10 @@ def test_a_run_answers_and_its_events_resume(start, upstream, database_url):
     whole = service.get(f"{run}/events")
     assert (text_of(whole), ending(whole)) == ("ok", "done")
     assert re.findall("id: (.*)", whole.text) == ["1", "2", "3", "4"]
-    for seen, expected in (("2", ["token", "done"]), ("4", ["done"])):
+    for seen, expected in (("2", ["token", "done"]), ("3", ["done"]), ("4", [])):
         rest = service.get(f"{run}/events", headers={"last-event-id": seen})
         assert re.findall("event: (.*)", rest.text) == expected
+        assert rest.status_code == (200 if expected else 204)
 
     state = service.get(run).json()
     assert (state["status"], state["text"], state["usage"]["total_tokens"]) == (

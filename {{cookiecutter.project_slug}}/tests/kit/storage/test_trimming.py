@@ -1,6 +1,7 @@
 """A conversation goes on after it has outgrown the model."""
 
 from my_service.demo import model
+from my_service.kit.storage.conversations import continued
 
 from ..agent.chat import search, tools_then_report
 from ..agent.strict import objection_to
@@ -42,3 +43,8 @@ def test_the_setting_trims_for_a_server_that_would_cut_silently(serve, upstream)
         service.post("/v1/chat", json=body(letter * 100, conversation))
     sent = upstream.calls[-1].json["messages"]
     assert [each["content"][0] for each in sent] == ["H", "b", "o", "c"]
+
+
+def test_system_messages_that_change_on_every_turn_do_not_pile_up():
+    turns = [{"role": "system", "content": f"{n:03}" * 1000} for n in range(100)]
+    assert continued(turns[:-1], turns[-1:]) == [turns[0], *turns[-3:]]

@@ -4,7 +4,7 @@ It travels in a context variable, so it reaches tools, wrappers and agents that 
 """
 
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -28,6 +28,9 @@ _PROGRESS_WAIT = 0.1
 
 
 class Approver(Protocol):
+    verdicts: Mapping[str, str]
+    """By each call's key in the journal."""
+
     def working(self) -> AbstractContextManager[object]:
         """Around each tool call."""
 
@@ -71,7 +74,7 @@ class Errand:
         return replace(ending, usage=usage, trimmed=self.trimmer.left_out if self.trimmer else 0)
 
     async def ask(self, ask_model: AskModel, turn: Turn, emit: Emit[Event]) -> Step:
-        self.check_spending()
+        self._check_spending()
         if self.trimmer is None or _outermost.get():
             step = await ask_model(turn, emit)
         else:
@@ -79,7 +82,7 @@ class Errand:
         self.spent += step.usage
         return step
 
-    def check_spending(self) -> None:
+    def _check_spending(self) -> None:
         if self.spent.total_tokens >= self.max_tokens:
             detail = f"the turn has used {self.spent.total_tokens} of its {self.max_tokens} tokens"
             raise Problem(500, "usage_limit", detail, {"x-should-retry": "false"})
@@ -95,10 +98,17 @@ class Errand:
 
     async def refusal(self, call: ToolCall, *, needs_approval: bool) -> ToolResult | None:
         """Why the call may not run, if so. A tool that has started cannot pause for a person."""
+        if self.spent.total_tokens >= self.max_tokens and current_journal().key_if_new(call):
+            self._check_spending()  # No model call is left to read its result.
         if self.approver is None or _outermost.get() is not call:
             return NOBODY_TO_ASK if needs_approval else None
         key = current_journal().key_if_new(call)
         return await self.approver.refusal(key, call, needed=needs_approval) if key else None
+
+    def is_approved(self, call: ToolCall) -> bool:
+        if self.approver is None or not self.approver.verdicts:
+            return False
+        return self.approver.verdicts.get(current_journal().key_if_new(call) or "") == "approved"
 
     def reporter(self) -> Callable[[str], Awaitable[None]]:
         """For the current call's progress. A slow client, or none, must not hold up the tool."""

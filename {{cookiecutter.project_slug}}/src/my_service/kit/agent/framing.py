@@ -19,6 +19,11 @@ class EventDecoder:
         self._after_cr = False
         self._at_start = True
 
+    @property
+    def pending(self) -> int:
+        """The size of the event that is not yet whole."""
+        return self._size + len(self._partial_line)
+
     def feed(self, chunk: bytes) -> list[bytes]:
         """The data of each event that this chunk completes. Other fields are ignored."""
         if self._after_cr:  # A CRLF may be split between chunks.
@@ -44,6 +49,6 @@ class EventDecoder:
                 events.append(b"\n".join(self._data))
                 self._data.clear()
                 self._size = 0
-        if self._size + len(self._partial_line) > self._max_bytes:
+        if self.pending > self._max_bytes:
             raise EventTooLarge
         return events

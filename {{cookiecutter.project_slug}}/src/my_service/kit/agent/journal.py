@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
@@ -67,6 +68,8 @@ _within: ContextVar[str] = ContextVar("within", default="")
 # The key of the model step that asked for the current calls, and the calls of the current loop.
 _plan: ContextVar[str] = ContextVar("plan", default="")
 _loops_calls: ContextVar[list[ToolCall] | None] = ContextVar("loops_calls", default=None)
+# For each enclosing call of a repeatable tool, the effects that have started inside it.
+_inner_effects: ContextVar[tuple[list[Effect], ...]] = ContextVar("inner_effects", default=())
 
 
 def current_journal() -> "Journal":
@@ -138,8 +141,8 @@ class Journal:
 
     def key_if_new(self, call: ToolCall) -> str | None:
         """The call's key in every attempt. None if one of them has started or declined it."""
-        key, _ = self._look_up(call)
-        return None if key in self._records else key
+        key, record = self._look_up(call)
+        return None if "claim" in record or record["result"] is not None else key
 
     async def step(
         self, ask: Callable[[Turn, Emit[Event]], Awaitable[Step]], turn: Turn, emit: Emit[Event]
@@ -173,6 +176,7 @@ class Journal:
         return next((key for key in same if self._records[key]["result"]["tool_calls"]), None)
 
     async def run_repeatable(self, call: ToolCall, run: Run) -> ToolResult:
+        run = partial(_owning_up, run)
         if self._write is None:
             return await run(call.idempotency_key)
         key, record = self._look_up(call)
@@ -198,6 +202,8 @@ class Journal:
             self._refuse_a_changed_plan(call)
         # Listed before it is claimed, so that an error which is sent meanwhile warns of it.
         self.effects.append(effect := Effect(call))
+        for inside in _inner_effects.get():
+            inside.append(effect)
         if is_new:
             async with AsyncExitStack() as watching:
                 if await self._claim(key, record, effect, watching):
@@ -261,8 +267,8 @@ class Journal:
 
     def _is_in_doubt(self, key: str) -> bool:
         record = self._records.get(key, {})
-        result = record.get("result") or {}
-        return "claim" in record and result.get("outcome") in ("unknown", "timed_out")
+        outcome = (record.get("result") or {}).get("outcome")
+        return outcome == "unknown" or ("claim" in record and outcome == "timed_out")
 
     async def _settle(self, key: str, record: Record, result: ToolResult) -> ToolResult:
         if record["result"] is None:
@@ -272,6 +278,21 @@ class Journal:
     async def _store(self, key: str, record: Record) -> Record:
         self._records[key] = record if self._write is None else await self._write(key, record)
         return self._records[key]
+
+
+async def _owning_up(run: Run, idempotency_key: str) -> ToolResult:
+    """A repeatable tool that fails after an agent inside it has had an effect is not repeatable."""
+    effects: list[Effect] = []
+    token = _inner_effects.set((*_inner_effects.get(), effects))
+    try:
+        result = await run(idempotency_key)
+    finally:
+        _inner_effects.reset(token)
+    started = {each.call.name: each.result for each in effects if each.result is not NOT_STARTED}
+    if result.outcome == "done" or not started:
+        return result
+    names = ", ".join(f"{name} ({each.outcome})" for name, each in started.items())
+    return ToolResult("unknown", f"{result.content}. It had run {names}. Do not repeat it.")
 
 
 async def _run_within(key: str, run: Run, record: Record) -> ToolResult:

@@ -86,12 +86,10 @@ class Loop:
         return turn.after(step.as_message(), *answers), theirs
 
     async def announce(self, step: Step, steps: int, emit: Emit[Event]) -> None:
-        """Emit the step's calls, unless the limits leave no model call to read the results."""
+        """Emit the step's calls, unless `steps` leaves no model call to read the results."""
         if steps >= self.max_steps:
             detail = f"no answer after {self.max_steps} model calls"
             raise Problem(500, "step_limit", detail, {"x-should-retry": "false"})
-        if steps:
-            current_errand().check_spending()
         for call in step.tool_calls:
             await emit(Event("tool_call", call.as_event()))
 

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import anyio
 from pydantic_core import to_json
 
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
 from ..concurrency.finishing import run_to_end
+from ..concurrency.memory import current_account
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..problems import report
 from ..telemetry import traces
@@ -23,6 +26,7 @@ from .registry import Context, OutcomeUnknown, Tool, ToolError
 
 log = logging.getLogger(__name__)
 
+_WAIT_FOR_A_TOOL = 60
 _MAY_HAVE_WORKED = ". It may have taken effect all the same. Do not repeat it without checking."
 
 
@@ -58,7 +62,18 @@ class Toolbox:
         Raises `RepeatRefused` if running it might repeat what an earlier attempt did.
         """
         with current_errand().calling(call):
+            if current_errand().is_approved(call):
+                await self._wait_until_usable(call)
             return await self._check_and_run(call)
+
+    async def _wait_until_usable(self, call: ToolCall) -> None:
+        """A person's answer must not be wasted on an MCP server that is still starting."""
+        with anyio.move_on_after(_WAIT_FOR_A_TOOL):
+            while True:
+                with suppress(Exception):
+                    self.tools[call.name].check(call.arguments)
+                    return
+                await anyio.sleep(0.2)
 
     async def _check_and_run(self, call: ToolCall) -> ToolResult:
         journal, tool = current_journal(), self.tools.get(call.name)
@@ -86,8 +101,12 @@ class Toolbox:
         return self.policy.timeout if tool.timeout is None else tool.timeout
 
     async def _result(self, tool: Tool, arguments: str, idempotency_key: str) -> ToolResult:
+        account = current_account()
         try:
-            with stray_cancellation_fails():
+            with (
+                account.part(may_refuse=tool.repeatable) if account else nullcontext(),
+                stray_cancellation_fails(),
+            ):
                 value = await self._run(tool, arguments, idempotency_key)
         except Exception as error:
             outcome, text = _explain(error, has_effect=not tool.repeatable)

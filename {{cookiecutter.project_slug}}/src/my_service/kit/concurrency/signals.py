@@ -7,6 +7,7 @@ A plain handler runs in both cases, so the watchdog is always armed.
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Self
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Stop:
-    """Enter it in the main thread, around `anyio.run()`. It then handles SIGTERM and Ctrl-C.
+    """Enter it in the main thread, around `anyio.run()`. It handles SIGTERM, SIGHUP and Ctrl-C.
 
     The process is ended by force shortly after `waits + cleanup` seconds from the first signal,
     or `cleanup` seconds from the second. That holds after the block too, because a stuck thread
@@ -43,6 +44,9 @@ class Stop:
         self._ringer.setblocking(False)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self.request())
+        # A terminal that closes may send it twice, and `nohup` has asked for it to be ignored.
+        if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, lambda *_: self._signals or self.request())
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -4,12 +4,16 @@ This is the one module that uses hypercorn's internals, which is why its version
 """
 
 import asyncio
+import logging
 import math
 import select
+import selectors
 import socket
 import struct
 import sys
+from collections import OrderedDict
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 from weakref import WeakSet
 
@@ -21,29 +25,64 @@ from hypercorn.protocol import events
 from hypercorn.protocol.h11 import H11Protocol
 from starlette.types import ASGIApp, Scope
 
+from ..concurrency import memory
 from ..concurrency.deadlines import time_left
 from ..web.departure import CONNECTION_LOST
 from .websocket import WebSocket, scope_for
 
+log = logging.getLogger(__name__)
+
 # A client counts as reading if it takes this much within each send timeout.
 SLICE = 65536
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # It needs no descriptor.
+
+
+def has_input(sock: Any) -> bool:
+    """For a listener, that is a connection which has not been accepted."""
+    with suppress(OSError, ValueError), _Selector() as selector:
+        selector.register(sock.fileno(), selectors.EVENT_READ)
+        return bool(selector.select(0))
+    return False
 
 
 class Connections:
     """Closes connections that have been idle, or stalled, for too long."""
 
     def __init__(
-        self, app: ASGIApp, *, keep_alive: float, send_timeout: float, ping_every: float
+        self, app: ASGIApp, *, keep_alive: float, send_timeout: float, ping_every: float, limit: int
     ) -> None:
         self.app, self.ping_every = app, ping_every
         self.keep_alive, self.send_timeout = keep_alive, send_timeout
         self._open: WeakSet[Connection] = WeakSet()
         self._pause = anyio.CancelScope()
+        self._limit, self._evicted, self._next_warning = limit, 0, -math.inf
+        self.unused: OrderedDict[Connection, None] = OrderedDict()
+        self.idle: OrderedDict[Connection, None] = OrderedDict()
+        """These two have no request, and are in order of age. An unused one has never had one."""
 
     def create(self, *arguments: Any) -> "Connection":
+        if len(self.unused) + len(self.idle) >= self._limit:
+            self._make_room()
         connection = Connection(self, *arguments)
         self._open.add(connection)
+        self.unused[connection] = None
         return connection
+
+    def _make_room(self) -> None:
+        """Close the oldest silent one. Refusing the newest would let silence lock clients out."""
+        for connection in islice(chain(self.unused, self.idle), 8):
+            if not has_input(connection.socket()):
+                connection.abort()
+                self._evicted += 1
+                break
+        if self._evicted and anyio.current_time() > self._next_warning:
+            facts = {"limit": self._limit, "closed_so_far": self._evicted}
+            log.warning("too many idle connections: closing the oldest", extra=facts)
+            self._next_warning = anyio.current_time() + 10
+
+    def forget(self, connection: "Connection") -> None:
+        self.unused.pop(connection, None)
+        self.idle.pop(connection, None)
 
     def tighten(self, *, keep_alive: float = math.inf, send_timeout: float = math.inf) -> None:
         self.keep_alive = min(self.keep_alive, keep_alive)
@@ -56,7 +95,12 @@ class Connections:
             now = anyio.current_time()
             for connection in list(self._open):
                 stalled = now - connection.stalled_since > self.send_timeout
-                if stalled or now - connection.idle_since > self.keep_alive:
+                patience = self.send_timeout if connection in self.unused else math.inf
+                is_idle = now - connection.idle_since > min(patience, self.keep_alive)
+                # A busy loop may not have read a request that came in time.
+                if stalled or (
+                    is_idle and not (self.keep_alive and has_input(connection.socket()))
+                ):
                     connection.abort()
                 elif connection.reader_is_held_up:
                     connection.check_for_hang_up()
@@ -147,7 +191,7 @@ class Connection(H11Protocol):
     async def _reset_if_close_means_end(self) -> None:
         """An HTTP/1.0 client, such as nginx by default, takes a clean close for the body's end."""
         if getattr(self.connection, "their_http_version", None) == b"1.0":
-            transport, raw = self._transport, self._socket()
+            transport, raw = self._transport, self.socket()
             with suppress(OSError):
                 raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             if transport is not None:
@@ -171,6 +215,9 @@ class Connection(H11Protocol):
         elif isinstance(event, Updated):
             self.idle_since = anyio.current_time() if event.idle else math.inf
             self.stalled_since = math.inf
+            self._owner.forget(self)
+            if event.idle and not self._closed:
+                self._owner.idle[self] = None
         else:
             await self._send(RawData(b""))  # A head that is still held.
             await self._note_closed()
@@ -206,6 +253,7 @@ class Connection(H11Protocol):
         return b"" if transport.get_write_buffer_size() else None
 
     async def _write(self, data: bytes) -> None:
+        memory.hold(3 * len(data), "reply", may_refuse=False)
         for start in range(0, len(data) or 1, SLICE):
             # Each slice gets a fresh send timeout, unless the request is cancelled. Then the slices
             # that are left share one, so that a slow client cannot hold up shutdown.
@@ -224,6 +272,7 @@ class Connection(H11Protocol):
 
     async def _note_closed(self) -> None:
         self._closed = True
+        self._owner.forget(self)
         self._report_hang_up()
         if self._websocket is not None:
             self._websocket.connection_lost()
@@ -240,7 +289,7 @@ class Connection(H11Protocol):
 
     def check_for_hang_up(self) -> None:
         """A socket that is not being read has no other way to say that its client has gone."""
-        descriptor = self._socket().fileno()
+        descriptor = self.socket().fileno()
         if descriptor < 0:
             self._report_hang_up()
         elif sys.platform == "linux":
@@ -249,13 +298,14 @@ class Connection(H11Protocol):
             if watch.poll(0):
                 self._report_hang_up()
 
-    def _socket(self) -> Any:
+    def socket(self) -> Any:
         transport = self._transport
         return transport.get_extra_info("socket") if transport else self._server.stream.socket
 
     def abort(self) -> None:
         """Close the socket under hypercorn, which then tells the request that its client left."""
         self.idle_since = self.stalled_since = math.inf
+        self._owner.forget(self)
         if self._transport is not None:
             self._transport.abort()
         else:

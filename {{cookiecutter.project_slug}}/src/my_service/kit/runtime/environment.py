@@ -56,6 +56,8 @@ def read_environment(dotenv: Path = Path(".env")) -> dict[str, str]:
             given[name.upper()] = value
         elif name not in os.environ:
             _export(name, value)
+    if os.environ.get("PORT", "").isdecimal():  # As Cloud Run, Heroku and others set it.
+        given["APP_PORT"] = given.get("APP_PORT") or os.environ["PORT"]
     return {name: value for name, value in given.items() if value}
 
 

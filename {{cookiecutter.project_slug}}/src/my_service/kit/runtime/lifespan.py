@@ -22,6 +22,7 @@ from ..telemetry.observers import CallObserver, request_ended
 from ..upstream.client import Options, Policy, Upstream, open_upstream
 from ..web.rules import Visit
 from ..web.state import STATE_KEY
+from .admission import Admission
 from .environment import load_settings, read_environment
 from .process import observing
 from .settings import KitSettings
@@ -42,6 +43,7 @@ class Runtime(Generic[Settings]):
     def __init__(self, settings: Settings, stop: Stop) -> None:
         self.settings, self.stop = settings, stop
         self.drain = Drain(settings.max_requests)
+        self.admission = Admission(settings)
         self.policy = Policy(
             timeout=settings.call_timeout,
             attempts=settings.max_attempts,
@@ -156,6 +158,7 @@ async def open_runtime(app: FastAPI, kind: type[Settings]) -> AsyncIterator[Runt
         runtime.provide(runtime)
         runtime.provide(routes.Health(runtime.drain, runtime.stop))
         metrics.in_flight.set_function(lambda: runtime.drain.in_flight)
+        metrics.held_bytes.set_function(lambda: runtime.admission.memory.used)
         open_runtimes[app] = runtime
         outer.callback(open_runtimes.pop, app, None)
         async with _closing_in_time(runtime):

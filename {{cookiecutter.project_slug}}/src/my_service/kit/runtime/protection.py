@@ -60,6 +60,7 @@ def rules_from_settings(
             max_body_bytes=settings.max_body_bytes,
             drain=runtime.drain,
             access=Access(identify, any_host, frozenset(public), settings.cors_origins),
+            admit=runtime.admission,
             outermost=_outermost(settings),
             probes=routes.PATHS,
             problem_formats=problem_formats or {},

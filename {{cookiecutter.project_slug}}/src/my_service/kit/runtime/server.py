@@ -6,6 +6,7 @@ it cancels through shields. So it gets no deadline, and `Drain` cancels the requ
 
 import asyncio
 import logging
+import os
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -19,7 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..concurrency.unwrap import unwrap_single
 from ..web.lifetime import CRASH_IS_LOGGED
-from .connections import SLICE, Connections
+from .connections import SLICE, Connections, has_input
 from .settings import KitSettings
 
 # Longer than AWS's load balancer (60 s) and Google's (600 s). The side that reuses a
@@ -46,6 +47,13 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _most_idle_connections(settings: KitSettings) -> int:
+    """They cost memory, and must leave descriptors for requests and for upstreams."""
+    descriptors = os.sysconf("SC_OPEN_MAX") if sys.platform != "win32" else -1
+    wanted = max(2000, settings.max_requests)
+    return min(wanted, descriptors // 4) if descriptors > 0 else wanted
+
+
 class _Config(Config):
     backlog = 4096
     errorlog = logging.getLogger("hypercorn")
@@ -68,9 +76,16 @@ class Server:
             keep_alive=KEEP_ALIVE,
             send_timeout=settings.send_timeout,
             ping_every=settings.heartbeat,
+            limit=_most_idle_connections(settings),
         )
         self._app, self._state, self._config = app, state, _Config(listener)
+        self._listener = listener
         self._closing, self._closed = anyio.Event(), anyio.Event()
+
+    async def accept_the_queue(self) -> None:
+        """The kernel has told these clients that they are connected. Closing would reset them."""
+        while has_input(self._listener):  # noqa: ASYNC110 (hypercorn is what accepts them)
+            await anyio.sleep(0.005)
 
     def close_listener(self) -> None:
         """Accept no more connections, and close each open one when it has nothing to do."""

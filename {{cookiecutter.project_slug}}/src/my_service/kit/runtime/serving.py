@@ -1,6 +1,5 @@
 """Start the app, serve it, and stop in order. `_drain` is the whole of graceful shutdown."""
 
-import gc
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -14,6 +13,7 @@ from ..concurrency.signals import Stop
 from ..concurrency.stalls import watch_for_stalls
 from ..concurrency.unwrap import unwrap_single
 from ..telemetry import metrics
+from .heap import sweep_after_large_work, tune_the_garbage_collector
 from .lifespan import Runtime, served
 from .server import Server, open_server
 from .settings import KitSettings
@@ -53,10 +53,12 @@ async def serve(
     async def once_started(state: dict[str, Any]) -> None:
         nonlocal started
         started = True
-        _tune_the_garbage_collector()
+        tune_the_garbage_collector()
         # Not before now: start-up may block the loop with imports, and delays nobody by it.
         stalls = partial(watch_for_stalls, metrics.loop_lag.observe)
         group.start_soon(stop.supervise, "stall watch", stalls)
+        sweeps = partial(sweep_after_large_work, runtime.admission.memory)
+        group.start_soon(stop.supervise, "memory sweep", sweeps)
         await _drain_if_cancelled(partial(serve_until_signalled, state), stop)
 
     try:
@@ -108,10 +110,12 @@ async def _drain(runtime: Runtime[KitSettings], server: Server) -> None:
     log.info("shutdown: failing readiness", in_flight=drain.in_flight)
     await stop.allow(settings.drain_delay)
 
+    began = anyio.current_time()
+    await stop.allow(settings.drain_timeout / 4, server.accept_the_queue)
     server.close_listener()
     drain.wind_down()  # WebSockets are closed, each once it has handled its current message.
     log.info("shutdown: draining", in_flight=drain.in_flight)
-    await stop.allow(settings.drain_timeout, work_in_flight)
+    await stop.allow(began + settings.drain_timeout - anyio.current_time(), work_in_flight)
 
     # Each request is cancelled in a scope of its own, so that it can still tell its client why.
     log.info("shutdown: cancelling", in_flight=drain.in_flight)
@@ -137,13 +141,6 @@ async def _within_lifespan(app: ASGIApp, run: Callable[[dict[str, Any]], Awaitab
         """Nothing to do: an app that reports a failure also raises it."""
 
     await app({"type": "lifespan", "asgi": {"version": "3.0"}, "state": state}, receive, send)
-
-
-def _tune_the_garbage_collector() -> None:
-    gc.freeze()  # What start-up has built lasts for good, so collections need not walk it.
-    # Young collections find little but live requests, so make them rarer. The smaller multipliers
-    # keep full collections about as frequent as they are by default.
-    gc.set_threshold(5000, 3, 3)
 
 
 def url_of(listener: socket.socket) -> str:

@@ -209,6 +209,10 @@ class KitSettings(BaseSettings):
     max_connections: Limit = 1000
     # A request body, a WebSocket message, a buffered upstream reply, or one upstream event.
     max_body_bytes: Limit = 8 * 1024 * 1024
+    # In one JSON body. Each becomes an object, and nothing else runs while they are being made.
+    max_body_values: Limit = 200_000
+    # What bodies and replies in flight may cost in all. With it, the process stays under 600 MB.
+    max_held_bytes: Limit = 256 * 1024 * 1024
 
     # Keep serving after the signal while readiness fails, until load balancers have noticed.
     drain_delay: Wait = 0
@@ -220,6 +224,10 @@ class KitSettings(BaseSettings):
     @property
     def has_keys(self) -> bool:
         return bool(self.api_keys or self.callers)
+
+    @property
+    def has_several_callers(self) -> bool:
+        return len(self.api_keys) + len(self.callers) > 1 or self.auth == "custom"
 
     def keys_by_name(self) -> dict[str, list[str]]:
         return {name: [k.get_secret_value() for k in keys] for name, keys in self.callers.items()}
@@ -294,6 +302,8 @@ class KitSettings(BaseSettings):
     database_timeout: Timeout = 2
     # One execution of a run. Nobody is waiting on a connection, so it can be long.
     run_budget: Timeout = 600
+    # Runs that have ended are deleted this long after they were accepted. Unset, they are kept.
+    run_retention: Annotated[float, Field(gt=0, le=1e9)] | None = None
     # How long a run waits for a person. Then the model is told that nobody answered.
     approval_timeout: Annotated[float, Field(gt=0, le=1e8)] = 86_400
     # Of a stored conversation, for each model call: about 100,000 tokens. Older turns are left out.

@@ -67,9 +67,9 @@ def expire(connection: sa.Connection, run_id: str) -> None:
     close(connection, run_id, "expired", a.expires < time.time())
 
 
-def overdue_runs(connection: sa.Connection) -> set[str]:
+def overdue_runs(connection: sa.Connection, limit: int) -> set[str]:
     """An index answers this, however many are waiting."""
-    return set(connection.scalars(sa.select(a.run_id).where(a.expires < time.time()).limit(100)))
+    return set(connection.scalars(sa.select(a.run_id).where(a.expires < time.time()).limit(limit)))
 
 
 def _of_run(connection: sa.Connection, run_id: str) -> list[sa.Row[str, str, str]]:

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
 from ..agent.routes import Id
+from ..concurrency import memory
 from . import conversations
 from .dependencies import Owner, Store
 
@@ -48,6 +49,7 @@ async def list_conversations(
 @router.get("/{identifier}")
 async def read_conversation(store: Store, owner: Owner, identifier: Id) -> Conversation:
     messages = await store.database.run(conversations.read, owner, identifier)
+    memory.hold(4 * conversations.weight_of(messages))
     return Conversation(id=identifier, messages=messages)
 
 

@@ -16,6 +16,7 @@ c = conversations.c
 
 _NO_ANSWER = "(I was interrupted here, before I could answer.)"
 _UNANSWERED_RESULT_CHARS = 2000
+_EARLIER_SYSTEM_CHARS = 8000
 
 
 class Busy(Problem):
@@ -69,6 +70,11 @@ def history(connection: sa.Connection, identifier: str, before: int) -> list[Mes
     return messages
 
 
+def weight_of(messages: list[Message]) -> int:
+    """About how many bytes they take in memory."""
+    return sum(200 + len(str(each["content"])) for each in messages)
+
+
 def _is_answered(replies: list[Message]) -> bool:
     return bool(replies) and replies[-1]["role"] == "assistant"
 
@@ -80,9 +86,17 @@ def _shortened(message: Message) -> Message:
 
 
 def continued(earlier: list[Message], asked: list[Message]) -> list[Message]:
-    """Clients resend their system message with each turn. Models want it once, and first."""
+    """Clients resend their system message with each turn. Models want it once, and first.
+
+    One that holds the time differs on every turn. So of those between the first and this turn's,
+    only the latest are kept.
+    """
     messages = earlier + asked
     system = {each["content"]: each for each in messages if each["role"] == "system"}
+    now, size = {each["content"] for each in asked if each["role"] == "system"}, 0
+    for text in reversed([text for text in list(system)[1:] if text not in now]):
+        if (size := size + len(text)) > _EARLIER_SYSTEM_CHARS:
+            del system[text]
     return [*system.values(), *(each for each in messages if each["role"] != "system")]
 
 
@@ -91,7 +105,7 @@ def lock(connection: sa.Connection, identifier: str | sa.ScalarSelect[str]) -> N
 
     Deleting a conversation locks them in that order, and the opposite order would deadlock with it.
     """
-    connection.execute(sa.select(c.id).where(c.id == identifier).with_for_update())
+    connection.execute(sa.select(c.id).where(c.id == identifier).with_for_update(key_share=True))
 
 
 def delete(connection: sa.Connection, owner: str, identifier: str) -> None:

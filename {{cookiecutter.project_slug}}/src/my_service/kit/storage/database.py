@@ -5,12 +5,10 @@ reaches its commit or rollback, and the statement timeout bounds it once its cal
 """
 
 import logging
-import math
 import os
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar, TypeVarTuple
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, TypeVarTuple, cast
 
 import anyio
 import sqlalchemy as sa
@@ -18,14 +16,11 @@ from pydantic_core import to_json
 
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
 from ..problems import Problem
-from ..runtime.environment import SettingsError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 log = logging.getLogger(__name__)
-
-_CONNECTIONS = 8
 
 
 class Unavailable(Problem):
@@ -42,58 +37,6 @@ def dumps(value: object) -> str:
     return to_json(value).decode()
 
 
-def create_engine(address: str, timeout: float, idle_timeout: float) -> sa.Engine:
-    try:
-        url = sa.make_url(address)
-    except (sa.exc.ArgumentError, ValueError):
-        url = sa.URL.create("unknown")
-    options: dict[str, Any] = {"pool_size": _CONNECTIONS, "max_overflow": 0}
-    # Keep statements' parameters out of error messages, because they hold users' text.
-    options |= {"pool_timeout": timeout, "hide_parameters": True}
-    if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-        milliseconds = math.ceil(timeout * 1000)
-        limits = f"-c statement_timeout={milliseconds}"
-        # End a transaction that sits idle. Otherwise a replica that freezes inside one would keep
-        # its locks for ever.
-        limits += f" -c idle_in_transaction_session_timeout={math.ceil(idle_timeout * 1000)}"
-        arguments = {
-            "connect_timeout": math.ceil(timeout),
-            "tcp_user_timeout": milliseconds,
-            "options": f"{limits} {url.query.get('options', '')}",
-        }
-        url = url.set(drivername="postgresql+psycopg")
-        engine = sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
-        sa.event.listen(engine, "handle_error", _drop_read_only_connections)
-        return engine
-    if url.drivername != "sqlite" or url.database in (None, "", ":memory:"):
-        raise SettingsError("APP_DATABASE_URL: must be sqlite:///FILE or postgresql://...")
-
-    engine = sa.create_engine(url, connect_args={"timeout": timeout}, **options)
-
-    @sa.event.listens_for(engine, "do_connect")
-    def create_privately(*_: object) -> None:
-        if not Path(url.database or "").exists():
-            Path(url.database or "").touch(0o600)
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        # Take the write lock when the transaction begins. If SQLite has to upgrade a read lock
-        # later, it fails at once and does not wait.
-        connection.isolation_level = "IMMEDIATE"
-        connection.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON")
-
-    return engine
-
-
-def _drop_read_only_connections(context: sa.engine.ExceptionContext) -> None:
-    """Close a connection on which a write was refused as read-only.
-
-    After a failover the old primary answers that way, and a new connection may reach the new one.
-    """
-    if getattr(context.original_exception, "sqlstate", None) == "25006":
-        context.is_disconnect = True
-
-
 def _is_outage(error: Exception) -> bool:
     lost = isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated
     return lost or isinstance(error, CallTimeout | sa.exc.OperationalError | sa.exc.TimeoutError)
@@ -108,10 +51,13 @@ def take_turns(connection: sa.Connection, lock: int) -> None:
 
 
 class Database:
-    def __init__(self, engine: sa.Engine, timeout: float) -> None:
-        self.engine, self._timeout = engine, timeout
-        # SQLite has one writer, and more threads would only sleep on its lock.
-        self._threads = anyio.CapacityLimiter(1 if engine.name == "sqlite" else _CONNECTIONS)
+    """One pool of connections. Work that must not starve has a pool of its own."""
+
+    def __init__(self, engine: sa.Engine, timeout: float, turn: anyio.Lock | None = None) -> None:
+        """SQLite has one writer, and its lock is not fair. So its pools queue for one `turn`."""
+        self.engine, self._timeout, self._turn = engine, timeout, turn
+        self._threads = anyio.CapacityLimiter(cast(sa.QueuePool, engine.pool).size())
+        self._next_in_line = anyio.Lock(fast_acquire=True)
 
     async def run(self, fn: Callable[[sa.Connection, *Args], T], *args: *Args) -> T:
         """Return `fn(connection, *args)`, run in a thread as one transaction.
@@ -125,12 +71,18 @@ class Database:
             with self.engine.begin() as connection:
                 return fn(connection, *args)
 
+        def in_a_thread() -> Awaitable[T]:
+            return anyio.to_thread.run_sync(
+                transaction, abandon_on_cancel=True, limiter=self._threads
+            )
+
         await stop_if_late()
         try:
             with call_timeout(self._timeout, "the database"):
-                return await anyio.to_thread.run_sync(
-                    transaction, abandon_on_cancel=True, limiter=self._threads
-                )
+                if self._turn is None:
+                    return await in_a_thread()
+                async with self._next_in_line, self._turn:  # One of each pool's is in the queue.
+                    return await in_a_thread()
         except Exception as error:
             if not _is_outage(error):
                 raise

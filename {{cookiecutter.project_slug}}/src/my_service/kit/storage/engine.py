@@ -11,29 +11,34 @@ import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, WorkflowStatus
 
 from ..concurrency.cleanup import bounded_cleanup
+from ..runtime.environment import SettingsError
+from .database import reason_for
 from .runner import Runner
 
 T = TypeVar("T")
 
 _APPLICATION = "service"
-_QUEUE = "runs"
+_QUEUE, _SPARE_QUEUE = "runs", "spare"
 # DBOS resumes only workflows of its own application version, which by default is a hash of the
 # code. A fixed version lets each deploy pick up the last one's runs.
 _VERSION = "1"
 # A run that has brought down, or been caught in, this many restarts is given up.
 _RECOVERIES = 50
+_LAUNCH_LOCK = 0xDB05
 _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 
 class Engine:
-    def __init__(self, client: DBOSClient) -> None:
-        self._client = client
+    def __init__(self, client: DBOSClient, concurrency: int) -> None:
+        self._client, self._concurrency = client, concurrency
 
-    def enqueue(self, connection: sa.Connection, workflow: str) -> None:
+    def enqueue(self, connection: sa.Connection, workflow: str, own: int, others: int) -> None:
+        """A caller with few runs goes round others' backlog, to slots that are kept for that."""
+        goes_round = others >= self._concurrency and own < _spare_slots(self._concurrency)
         self._client.enqueue_in_transaction(
             connection,
             {
-                "queue_name": _QUEUE,
+                "queue_name": _SPARE_QUEUE if goes_round else _QUEUE,
                 "workflow_name": "run",
                 "workflow_id": workflow,
                 "app_version": _VERSION,
@@ -42,14 +47,16 @@ class Engine:
         )
 
     def wake(self) -> None:
-        DBOS.wake_queue(_QUEUE)
+        _wake()
 
     async def pending(self) -> dict[str, str]:
         """Each workflow that has been started, and the replica that took it."""
         return {each.workflow_id: each.executor_id or "" for each in await self._list(["PENDING"])}
 
-    async def ended(self) -> set[str]:
-        return {each.workflow_id for each in await self._list(_ENDED, 500)}
+    async def ended(self) -> dict[str, bool]:
+        """Each with whether DBOS has given it up as hopeless."""
+        found = await self._list(_ENDED, 500)
+        return {each.workflow_id: each.status == _ENDED[-1] for each in found}
 
     async def newest_queued(self) -> set[str]:
         return {each.workflow_id for each in await self._list(["ENQUEUED"], 200)}
@@ -72,6 +79,15 @@ class Engine:
         )
 
 
+def _spare_slots(concurrency: int) -> int:
+    return max(1, concurrency // 4)
+
+
+def _wake() -> None:
+    DBOS.wake_queue(_QUEUE)
+    DBOS.wake_queue(_SPARE_QUEUE)
+
+
 async def _in_thread(fn: Callable[[], T]) -> T:
     return await anyio.to_thread.run_sync(fn, abandon_on_cancel=True)
 
@@ -80,7 +96,31 @@ def _quieten(record: logging.LogRecord) -> bool:
     """DBOS logs a traceback for each retry in an outage, and a warning for each stopped run."""
     record.exc_info = None
     record.msg, record.args = record.getMessage().partition("\n")[0], None
-    return not record.msg.startswith("Asyncio task cancelled")
+    return not record.msg.startswith(("Asyncio task cancelled", "DBOS failed to launch"))
+
+
+async def _launch(own: sa.Engine) -> None:
+    try:
+        with await _in_thread(own.connect) as connection:
+            # One replica at a time. DBOS's own lock on its migrations is a session's, which
+            # PgBouncer loses. We poll, because a statement that waited would hold up its indexes.
+            while not await _in_thread(partial(_try_to_lock, connection)):  # noqa: ASYNC110
+                await anyio.sleep(0.1)
+            # This blocks, but it must be here: DBOS runs workflows on its caller's event loop.
+            DBOS.launch()
+    except sa.exc.DBAPIError as error:
+        detail = f"cannot set up the schema `dbos`: {reason_for(error)}"
+        raise SettingsError(f"APP_DATABASE_URL: {detail}") from None
+
+
+def _try_to_lock(connection: sa.Connection) -> bool:
+    if connection.dialect.name != "postgresql":
+        return True
+    if not connection.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(_LAUNCH_LOCK))):
+        connection.rollback()
+        return False
+    connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '5min'")
+    return True
 
 
 @asynccontextmanager
@@ -109,15 +149,15 @@ async def open_engine(
     @DBOS.workflow(name="run", max_recovery_attempts=_RECOVERIES)
     async def run(workflow: str) -> None:
         await runner.execute(workflow)
-        DBOS.wake_queue(_QUEUE)
+        _wake()
 
     DBOS(config=config)
     try:
-        # This blocks, but it must be called here: DBOS runs workflows on its caller's event loop.
-        DBOS.launch()
-        await DBOS.register_queue_async(
-            _QUEUE, worker_concurrency=concurrency, polling_interval_sec=0.5
-        )
+        await _launch(own)
+        for queue, slots in ((_QUEUE, concurrency), (_SPARE_QUEUE, _spare_slots(concurrency))):
+            await DBOS.register_queue_async(
+                queue, worker_concurrency=slots, polling_interval_sec=0.5
+            )
         client = partial(
             DBOSClient,
             system_database_engine=shared,
@@ -125,7 +165,7 @@ async def open_engine(
             application_name=_APPLICATION,
             retry_connection_errors=False,
         )
-        yield Engine(await _in_thread(client))
+        yield Engine(await _in_thread(client), concurrency)
     finally:
         runner.drain.cancel()
         with bounded_cleanup(1, "the workflow engine"):

@@ -27,7 +27,7 @@ class Pause:
     def __init__(self, verdicts: Mapping[str, str]) -> None:
         self.scope = anyio.CancelScope()
         self.wanted: dict[str, ToolCall] = {}
-        self._verdicts, self._calls = verdicts, 0
+        self.verdicts, self._calls = verdicts, 0
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -40,12 +40,12 @@ class Pause:
             self._review()
 
     async def refusal(self, key: str, call: ToolCall, *, needed: bool) -> ToolResult | None:
-        if key in self._verdicts:  # Also if a deploy has since taken the tool's mark off.
-            return _REFUSALS[self._verdicts[key]]
+        if key in self.verdicts:  # Also if a deploy has since taken the tool's mark off.
+            return _REFUSALS[self.verdicts[key]]
         if not needed:
             return None
         # Otherwise a model that keeps asking would keep an abandoned run alive for ever.
-        if "expired" not in self._verdicts.values():
+        if "expired" not in self.verdicts.values():
             self.wanted[key] = call
             self._review()
             try:

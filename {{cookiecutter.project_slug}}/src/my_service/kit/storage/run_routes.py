@@ -2,15 +2,15 @@
 
 import hashlib
 from functools import partial
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
-import anyio
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel
 
 from ..agent.contract import Outcome, Usage
 from ..agent.messages import StrictBody
 from ..agent.routes import ChatRequest, Id
+from ..concurrency import memory
 from ..concurrency.drain import ShuttingDown
 from ..concurrency.streams import Emit
 from ..context import request_id
@@ -19,12 +19,10 @@ from ..problems import ProblemBody
 from ..web.access import Caller
 from ..web.openapi import OPENAPI_STREAM
 from ..web.sse import EventStream
-from . import runs, waiting
+from . import conversations, run_views, runs, waiting
 from .dependencies import Owner, Store
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
-
-_QUICKEST_POLL, _SLOWEST_POLL = 0.05, 0.5
 
 Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 
@@ -87,8 +85,10 @@ async def start_run(
         idempotency_key=idempotency_key and hashlib.sha256(idempotency_key.encode()).hexdigest(),
         request_id=request_id.get(),
     )
-    limits = store.settings.max_runs, store.settings.max_body_bytes
-    run = await store.database.run(runs.accept, order, store.engine.enqueue, *limits)
+    key_ids = store.key_ids.get(caller, []) if idempotency_key else []
+    run = await store.database.run(
+        runs.accept, order, store.engine.enqueue, store.settings, key_ids
+    )
     store.engine.wake()
     return Run(**run)
 
@@ -103,7 +103,7 @@ async def list_runs(
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
 ) -> RunPage:
     """Newest first. For the next page, pass `next` as `cursor`."""
-    page = partial(runs.page, status=status, conversation_id=conversation_id)
+    page = partial(run_views.page, status=status, conversation_id=conversation_id)
     rows = await store.database.run(page, owner, cursor, limit + 1)
     found = [RunSummary(**row) for row in rows[:limit]]
     return RunPage(runs=found, next=found[-1].id if len(rows) > limit else None)
@@ -111,7 +111,9 @@ async def list_runs(
 
 @router.get("/{identifier}")
 async def read_run(store: Store, owner: Owner, identifier: Id) -> Run:
-    return Run(**await store.database.run(runs.describe, owner, identifier))
+    run = await store.database.run(run_views.describe, owner, identifier)
+    memory.hold(4 * len(run["text"]))
+    return Run(**run)
 
 
 @router.delete("/{identifier}")
@@ -137,36 +139,44 @@ async def follow_run(
     owner: Owner,
     identifier: Id,
     last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0,
-) -> EventStream:
-    """After a `restart` event, drop what came before it: the answer is sent again."""
+) -> Response:
+    """After a `restart` event, drop what came before it: the answer is sent again.
+
+    A client that has had the run's last event gets 204, which makes an `EventSource` stop.
+    """
+    run = await store.database.run(run_views.require, owner, identifier)
+    if run.status not in run_views.OPEN_STATUSES and last_event_id >= run.last_event:
+        return Response(status_code=204)
 
     async def produce(emit: Emit[Event]) -> Event:
-        number, pause = last_event_id, _QUICKEST_POLL
-        while True:
-            status, rows = await store.database.run(runs.events_after, owner, identifier, number)
-            for number, name, data in rows:
-                event = Event(name, Stored(number, data))
-                if name in ("done", "error"):
-                    return event
-                await emit(event)
-            if not rows and store.runner.is_stuck_here(identifier, status):
-                raise ShuttingDown
-            pause = _QUICKEST_POLL if rows else min(pause * 1.5, _SLOWEST_POLL)
-            await anyio.sleep(pause)
+        number, start = last_event_id, run_views.Progress(run.status, run.last_event)
+        with store.watch.following(identifier, start) as followed:
+            while (progress := followed.progress) is not None:
+                changed, rows = followed.changed, []
+                if progress.status not in run_views.OPEN_STATUSES:
+                    number = min(number, progress.last_event - 1)
+                if number < progress.last_event:
+                    rows = await store.watch.events_after(followed, number)
+                    memory.hold(3 * sum(len(row.json) for row in rows))
+                elif store.runner.is_stuck_here(identifier, progress.status):
+                    raise ShuttingDown
+                for row in rows:
+                    if row.name in ("done", "error"):
+                        return Event(row.name, row)
+                    await emit(Event(row.name, row))
+                    number = row.number
+                if not rows:
+                    await changed.wait()
+        raise conversations.not_found("run")
 
     return RunEvents(produce)
-
-
-class Stored(NamedTuple):
-    number: int
-    json: str
 
 
 class RunEvents(EventStream):
     """The run's own events have ids. An `error` without one ends only this stream."""
 
     def encode(self, event: Event) -> bytes:
-        if not isinstance(event.data, Stored):
+        if not isinstance(event.data, run_views.StoredEvent):
             return super().encode(event)
         return f"id: {event.data.number}\nevent: {event.name}\ndata: {event.data.json}\n\n".encode()
 

@@ -18,22 +18,27 @@ from ..agent.paragraphs import Paragraphs
 from ..agent.records import Record
 from ..agent.transcript import Transcript
 from ..concurrency.deadlines import budget, paused_call_timeouts
-from ..concurrency.drain import Drain, ShuttingDown
+from ..concurrency.drain import Drain, Overloaded, ShuttingDown
+from ..concurrency.memory import Account
 from ..concurrency.streams import Emit, open_stream
 from ..concurrency.unwrap import unwrap_single
 from ..context import request_id
 from ..events import Event
 from ..problems import Problem, report
+from ..runtime.lifespan import Runtime
 from ..runtime.settings import KitSettings
 from . import runs, version_1, waiting
 from .database import Database, Unavailable, new_id
 from .pausing import Pause
 from .trimming import Trimmer
+from .watch import Watch
 
 log = logging.getLogger(__name__)
 
 _WRITE_EVERY = 0.05  # Tokens that arrive within this time share a row and a commit.
 _CHECK_EVERY = 0.2
+_WAIT_FOR_MEMORY = 1
+_COPIES = 8  # Of its messages: read, parsed, hashed for the journal, and sent to the model.
 
 Ending = Problem | dict[str, Any]
 
@@ -42,22 +47,22 @@ _in_an_effect: ContextVar[bool] = ContextVar("in_an_effect", default=False)
 
 class Runner:
     def __init__(
-        self, database: Database, agent: Agent, settings: KitSettings, requests: Drain
+        self, database: Database, agent: Agent, runtime: Runtime[KitSettings], watch: Watch
     ) -> None:
-        self._requests = requests
+        self._requests, self._memory, self._watch = runtime.drain, runtime.admission.memory, watch
         self.drain = Drain()
         self.executing: list[str] = []
         self._parked: set[str] = set()
         """Runs that will get no further on this replica, because it is stopping."""
         self._effects = 0
-        self._database, self._agent, self._settings = database, agent, settings
+        self._database, self._agent, self._settings = database, agent, runtime.settings
         self._active: dict[str, tuple[str, anyio.CancelScope]] = {}
 
     async def execute(self, workflow: str) -> None:
         self.executing.append(workflow)
         try:
             with suppress(ShuttingDown), self.drain.admit():
-                await self._attempt(workflow, new_id())
+                await self._attempt_when_it_fits(workflow)
                 # The run may still be open: a replica that woke from a freeze can take it over from
                 # us for a moment. Then it must not be recorded as ended.
                 if not await self._database.insist(runs.still_open, [workflow]):
@@ -86,6 +91,20 @@ class Runner:
                 continue
             for attempt in active.keys() - valid.values():
                 active[attempt][1].cancel()
+
+    async def _attempt_when_it_fits(self, workflow: str) -> None:
+        """A run has been accepted, so it waits for memory where a request would be refused."""
+        while found := await self._database.insist(runs.weigh, workflow):
+            caller, size = found
+            with Account(self._memory, caller, lambda: False) as account:
+                try:
+                    account.hold("messages", size * _COPIES, may_refuse=True)
+                except Overloaded:
+                    await anyio.sleep(_WAIT_FOR_MEMORY)
+                    continue
+                await self._attempt(workflow, new_id())
+                self._watch.wake(runs.run_of(workflow))
+                return
 
     async def _attempt(self, workflow: str, attempt_id: str) -> None:
         attempt = await self._database.insist(runs.begin, workflow, attempt_id)
@@ -135,6 +154,7 @@ class Runner:
         async with open_stream(produce, buffer=4096, while_full=paused_call_timeouts) as events:
             while batch := _merge_text(await events.take_all()):
                 await insist(runs.append, attempt, last_event, batch)
+                self._watch.wake(attempt.run_id)
                 last_event += len(batch)
                 await anyio.sleep(_WRITE_EVERY)
         return answer
@@ -147,7 +167,7 @@ class Runner:
             await self._database.insist(runs.save_tool_calls, attempt, replies, has_run)
 
         earlier = attempt.journal
-        if attempt.resumed and not earlier:
+        if attempt.resumed and not (earlier or attempt.verdicts):
             earlier = await version_1.adopt(self._database, attempt)
         journal = Journal(attempt.run_id, earlier, write)
         journal.watchers.append(partial(self._unless_stopping, attempt.run_id))
@@ -161,6 +181,7 @@ class Runner:
         # A tool that has started may call others, as a sub-agent does, and cannot end without them.
         if self._requests.draining and not _in_an_effect.get():
             self._parked.add(identifier)
+            self._watch.wake_readers()
             await anyio.sleep_forever()
         self._effects += 1
         token = _in_an_effect.set(True)

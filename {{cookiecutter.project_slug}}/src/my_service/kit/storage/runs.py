@@ -1,6 +1,7 @@
 """Transactions on runs. A run's status, last event and conversation always change together."""
 
 import json
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,21 +12,24 @@ from pydantic_core import from_json
 from ..agent.contract import Message
 from ..agent.records import Record
 from ..concurrency.drain import Overloaded
+from ..concurrency.shares import is_within_share
 from ..events import Event
 from ..problems import Problem
-from . import approvals, conversations, steps
+from ..runtime.settings import KitSettings
+from . import approvals, conversations, owners, steps
 from .database import dumps, new_id, take_turns
+from .run_views import OPEN_STATUSES, describe, require
+from .tables import conversations as conversation_table
 from .tables import run_events, runs
 
-r, e = runs.c, run_events.c
+r = runs.c
 
-Enqueue = Callable[[sa.Connection, str], object]
+Enqueue = Callable[[sa.Connection, str, int, int], object]
+"""Takes a workflow's id, and then its owner's `backlog`."""
 
-_OPEN_STATUSES = ("queued", "running", "waiting")
-_OPEN = r.status.in_(_OPEN_STATUSES)
+_OPEN = r.status.in_(OPEN_STATUSES)
 _ACTIVE = r.status.in_(["queued", "running"])  # It has a workflow, and a place in the backlog.
 _BACKLOG_LOCK = 0xBAC106
-_PAGE = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +46,13 @@ def accept(
     connection: sa.Connection,
     order: Order,
     enqueue: Enqueue,
-    max_runs: int,
-    max_bytes: int,
+    settings: KitSettings,
+    key_ids: Sequence[str],
 ) -> dict[str, Any]:
     """The outbox: the question, the run and its place in the queue share one commit."""
     take_turns(connection, _BACKLOG_LOCK)
+    if key_ids:  # The first try may have reached a replica on which its key has no name yet.
+        owners.adopt(connection, {order.caller: key_ids})
     asked = dumps(order.messages)
     if order.idempotency_key is not None:
         same_key = (r.owner == order.owner) & (r.idempotency_key == order.idempotency_key)
@@ -57,8 +63,10 @@ def accept(
             ):
                 raise Problem(422, "invalid_request", "that Idempotency-Key had another body")
             return describe(connection, order.owner, earlier.id)
-    if connection.execute(sa.select(sa.func.count()).where(_ACTIVE)).scalar_one() >= max_runs:
-        raise Overloaded("the backlog of runs is full")
+    own, others = backlog(connection, order.owner)
+    free = settings.max_runs - own - others
+    if not is_within_share(own, 1, free, contested=settings.has_several_callers):
+        raise Overloaded("the backlog of runs is full" + (" for this caller" if free > 0 else ""))
     identifier = new_id()
     if order.conversation_id is not None:
         conversations.begin_turn(
@@ -68,58 +76,34 @@ def accept(
             asked=order.messages,
             holder=identifier,
             replica=None,
-            max_bytes=max_bytes,
+            max_bytes=settings.max_body_bytes,
         )
     values = {name: value for name, value in vars(order).items() if name != "messages"}
     values["caller"] = None if order.caller == order.owner else json.dumps(order.caller)
     connection.execute(
         runs.insert(), {**values, "id": identifier, "asked": asked, "status": "queued"}
     )
-    enqueue(connection, identifier)
+    enqueue(connection, identifier, own, others)
     return {"id": identifier, "status": "queued", "conversation_id": order.conversation_id}
 
 
-def describe(connection: sa.Connection, owner: str, identifier: str) -> dict[str, Any]:
-    run = require(connection, owner, identifier)
-    wanted = e.name.in_(["token", "restart", "done", "error"]) & (e.number <= run.last_event)
-    query = sa.select(e.name, e.data).where(e.run_id == identifier, wanted).order_by(e.number)
-    tokens: list[str] = []
-    ending: dict[str, Any] = {}
-    for name, data in connection.execute(query):
-        if name == "token":
-            tokens.append(from_json(data)["text"])
-        elif name == "restart":
-            tokens.clear()
-        else:
-            ending = from_json(data) if name == "done" else {"error": from_json(data)}
-    state = {"id": identifier, "status": run.status, "text": "".join(tokens), **ending}
-    state |= {"conversation_id": run.conversation_id}
-    if run.status == "waiting":
-        state["approvals"] = approvals.unanswered(connection, [identifier])[identifier]
-    return {**state, "effects": steps.effects_of(connection, identifier)}
+def backlog(connection: sa.Connection, owner: str) -> tuple[int, int]:
+    """How many runs are queued or running: this owner's, and everybody else's."""
+    query = sa.select(sa.func.count(), sa.func.count().filter(r.owner == owner)).where(_ACTIVE)
+    everybody, own = connection.execute(query).one()
+    return own, everybody - own
 
 
-def page(
-    connection: sa.Connection, owner: str, before: str | None, limit: int, **equal: str | None
-) -> list[dict[str, Any]]:
-    query = sa.select(r.id, r.status, r.conversation_id).where(r.owner == owner)
-    query = query.where(*(r[name] == each for name, each in equal.items() if each is not None))
-    query = query.where(r.id < before) if before else query
-    rows = connection.execute(query.order_by(r.id.desc()).limit(limit)).mappings().all()
-    waiting = [row["id"] for row in rows if row["status"] == "waiting"]
-    asked = approvals.unanswered(connection, waiting)
-    return [{**row, "approvals": asked.get(row["id"], [])} for row in rows]
+def weigh(connection: sa.Connection, workflow: str) -> tuple[str, int] | None:
+    """The run's caller, and the size of its messages. None if it is not waiting to execute."""
+    size = sa.func.coalesce(conversation_table.c.size, sa.func.length(r.asked)).label("size")
+    query = sa.select(r.owner, r.caller, size).outerjoin(conversation_table)
+    run = connection.execute(query.where(r.id == run_of(workflow), _ACTIVE)).first()
+    return None if run is None else (_caller_of(run), run.size)
 
 
-def events_after(
-    connection: sa.Connection, owner: str, identifier: str, number: int
-) -> tuple[str, Sequence[sa.Row[int, str, str]]]:
-    """With the run's status. For a finished run, they always include its last event."""
-    run = require(connection, owner, identifier)
-    if run.status not in _OPEN_STATUSES:
-        number = min(number, run.last_event - 1)
-    query = sa.select(e.number, e.name, e.data).where(e.run_id == identifier, e.number > number)
-    return run.status, connection.execute(query.order_by(e.number).limit(_PAGE)).all()
+def _caller_of(run: Any) -> str:
+    return str(run.owner if run.caller is None else json.loads(run.caller))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +129,7 @@ class Revoked(Problem):
 
 
 def workflow_id(identifier: str, waits: int) -> str:
-    """A workflow ends when its run waits for a person, and DBOS never starts the same id again."""
+    """A workflow ends when its run waits for a person, or if it fails. DBOS uses no id twice."""
     return f"{identifier}.{waits}" if waits else identifier
 
 
@@ -173,7 +157,7 @@ def begin(connection: sa.Connection, workflow: str, attempt: str) -> Attempt | N
     return Attempt(
         id=attempt,
         run_id=identifier,
-        caller=run.owner if run.caller is None else json.loads(run.caller),
+        caller=_caller_of(run),
         request_id=run.request_id,
         messages=messages,
         last_event=last,
@@ -227,9 +211,7 @@ def finish(
     status = "succeeded"
     if isinstance(ending, Problem):
         status = "cancelled" if ending.code == "cancelled" else "failed"
-    conversations.lock(
-        connection, sa.select(r.conversation_id).where(r.id == identifier).scalar_subquery()
-    )
+    conversations.lock(connection, conversation_of(identifier))
     query = runs.update().where(r.id == identifier, _OPEN).values(status=status).returning(runs)
     run = connection.execute(query.where(r.attempt == attempt) if attempt else query).first()
     if run is None:
@@ -244,10 +226,31 @@ def finish(
         conversations.end_turn(connection, run.conversation_id, identifier, replies)
 
 
+def conversation_of(identifier: str) -> sa.ScalarSelect[str]:
+    return sa.select(r.conversation_id).where(r.id == identifier).scalar_subquery()
+
+
 def cancel(connection: sa.Connection, owner: str, identifier: str) -> dict[str, Any]:
     require(connection, owner, identifier)
     finish(connection, identifier, None, Problem(409, "cancelled", "the run was cancelled"))
     return describe(connection, owner, identifier)
+
+
+def requeue(connection: sa.Connection, workflow: str, enqueue: Enqueue) -> None:
+    """Give the run a new workflow, if this one was its current one."""
+    identifier, _, waits = workflow.partition(".")
+    current = runs.update().where(r.id == identifier, r.waits == int(waits or 0), _ACTIVE)
+    if connection.execute(current.values(waits=r.waits + 1)).rowcount:
+        enqueue(connection, workflow_id(identifier, int(waits or 0) + 1), 0, 0)
+
+
+def forget_ended(connection: sa.Connection, older_than: float) -> int:
+    """Delete some of the runs that started that many seconds ago, and count them."""
+    first_kept = f"{max(0, int((time.time() - older_than) * 1e6)):014x}"
+    some = sa.select(r.id).where(r.id < first_kept, ~_OPEN).order_by(r.id).limit(100)
+    return connection.execute(
+        runs.delete().where(r.id.in_(connection.scalars(some).all()))
+    ).rowcount
 
 
 def still_open(connection: sa.Connection, workflows: Collection[str]) -> dict[str, str | None]:
@@ -267,11 +270,3 @@ def add_events(connection: sa.Connection, identifier: str, after: int, events: l
     connection.execute(run_events.insert(), rows)
     connection.execute(runs.update().where(r.id == identifier).values(last_event=last))
     return last
-
-
-def require(connection: sa.Connection, owner: str, identifier: str) -> sa.Row[str, int, str]:
-    query = sa.select(r.status, r.last_event, r.conversation_id)
-    run = connection.execute(query.where(r.id == identifier, r.owner == owner)).first()
-    if run is None:
-        raise conversations.not_found("run")
-    return run

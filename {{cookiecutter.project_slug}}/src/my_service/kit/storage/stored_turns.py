@@ -12,6 +12,7 @@ from ..agent.contract import Agent, Ending, Message, Turn
 from ..agent.errand import current_errand
 from ..agent.journal import current_journal
 from ..agent.transcript import Transcript
+from ..concurrency import memory
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.streams import Emit
 from ..events import Event
@@ -49,6 +50,7 @@ class StoredTurns:
             current_journal().watchers.append(partial(transcript.saving, save))
             end = partial(run, conversations.end_turn, identifier, holder)
             try:
+                memory.hold(6 * conversations.weight_of(messages), "history")
                 await current_journal().remember("position", position)
                 ending = await agent(replace(turn, messages=messages), transcript)
                 stored = await end(transcript.replies(), position)

@@ -54,7 +54,7 @@ runs = sa.Table(
     sa.Column("attempt", sa.String(32)),  # Only this execution may write events.
     sa.Column("last_event", sa.Integer, nullable=False, server_default="0"),
     sa.Column("caller", sa.Text),  # Null means its owner.
-    sa.Column("waits", sa.Integer, nullable=False, server_default="0"),  # For approval, so far.
+    sa.Column("waits", sa.Integer, nullable=False, server_default="0"),  # Ended workflows.
     sa.UniqueConstraint("owner", "idempotency_key"),
     sa.Index("ix_runs_owner_id", "owner", "id"),
     sa.Index("ix_runs_owner_status_id", "owner", "status", "id"),

@@ -5,12 +5,14 @@ DBOS recovers a replica's runs when told to. Deciding that a replica is gone is 
 
 import logging
 import math
+from collections import Counter
 
 import anyio
 import sqlalchemy as sa
 
 from ..problems import Problem
-from . import approvals, conversations, runs, steps, waiting
+from ..runtime.settings import KitSettings
+from . import conversations, runs, steps, waiting
 from .database import Database, Unavailable, reason_for
 from .engine import Engine
 from .runner import Runner
@@ -18,6 +20,8 @@ from .stored_turns import StoredTurns
 from .tables import replicas
 
 log = logging.getLogger(__name__)
+
+_MOST_FAILURES = 10
 
 
 def beat(connection: sa.Connection, replica: str) -> dict[str, int]:
@@ -34,11 +38,18 @@ def leave(connection: sa.Connection, replica: str) -> None:
 
 class Upkeep:
     def __init__(
-        self, database: Database, engine: Engine, runner: Runner, turns: StoredTurns, timeout: float
+        self,
+        database: Database,
+        engine: Engine,
+        runner: Runner,
+        turns: StoredTurns,
+        settings: KitSettings,
     ) -> None:
-        self._database, self._engine, self._turns, self._timeout = database, engine, turns, timeout
+        self._database, self._engine, self._turns = database, engine, turns
+        self._timeout, self._max_runs = settings.replica_timeout, settings.max_runs
         self._runner = runner
         self._next_expiry = -math.inf
+        self._failures: Counter[str] = Counter()
         self._idle_rounds: dict[str, int] = {}
         # Each replica's count of beats, and when we first saw that count. The time is by our own
         # clock, because machines' clocks disagree.
@@ -69,7 +80,7 @@ class Upkeep:
         await self._turns.release_abandoned(held, alive)
         await self._resume_dropped(pending)
         await self._forget_closed()
-        for run in await self._database.run(approvals.overdue_runs):
+        for run in await self._database.run(waiting.due, self._max_runs):
             await self._database.run(waiting.expire, run, self._engine.enqueue)
         if anyio.current_time() > self._next_expiry:
             self._next_expiry = anyio.current_time() + 60
@@ -89,13 +100,18 @@ class Upkeep:
     async def _forget_closed(self) -> None:
         """An ended workflow is of no more use, and a cancelled run must lose its place in line."""
         ended, queued = await self._engine.ended(), await self._engine.newest_queued()
-        if not ended | queued:
+        if not (ended or queued):
             return
-        unfinished = await self._database.run(runs.still_open, ended | queued)
-        for run in map(runs.run_of, ended & unfinished.keys()):
-            problem = Problem(500, "internal", "the run could not be finished")
-            await self._database.run(runs.finish, run, None, problem)
-        if closed := ended | (queued - unfinished.keys()):
+        unfinished = await self._database.run(runs.still_open, ended.keys() | queued)
+        for workflow in ended.keys() & unfinished.keys():
+            # DBOS ends a workflow if one of its own writes fails, as on a full disk.
+            if ended[workflow] or self._failures[runs.run_of(workflow)] >= _MOST_FAILURES:
+                problem = Problem(500, "internal", "the run could not be finished")
+                await self._database.run(runs.finish, runs.run_of(workflow), None, problem)
+            else:
+                await self._database.run(runs.requeue, workflow, self._engine.enqueue)
+                self._failures[runs.run_of(workflow)] += 1
+        if closed := ended.keys() | (queued - unfinished.keys()):
             await self._engine.forget(closed)
 
     async def _alive(self) -> set[str]:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from ..agent.contract import ToolCall
 from ..events import Event
 from ..problems import Problem
-from . import approvals, conversations, runs
+from . import approvals, conversations, run_views, runs
 from .database import new_id
 from .tables import runs as table
 
@@ -22,6 +22,7 @@ def begin(
     connection: sa.Connection, attempt: runs.Attempt, calls: Mapping[str, ToolCall], patience: float
 ) -> None:
     """Does nothing if it has committed before, or if the run is no longer this attempt's."""
+    _lock(connection, attempt.run_id)
     mine = table.update().where(r.id == attempt.run_id, r.status == "running")
     resting = mine.values(status="waiting", waits=r.waits + 1, attempt=new_id())
     last = connection.scalar(resting.where(r.attempt == attempt.id).returning(r.last_event))
@@ -38,7 +39,7 @@ def answer(
     approved: bool,
     enqueue: runs.Enqueue,
 ) -> dict[str, Any]:
-    runs.require(connection, owner, identifier)
+    run_views.require(connection, owner, identifier)
     _lock(connection, identifier)
     approvals.expire(connection, identifier)
     given = "approved" if approved else "refused"
@@ -47,7 +48,15 @@ def answer(
     if verdict != given:
         raise Problem(409, "conflict", f"that call is already settled: {verdict}")
     _go_on_if_answered(connection, identifier, enqueue)
-    return runs.describe(connection, owner, identifier)
+    return run_views.describe(connection, owner, identifier)
+
+
+def due(connection: sa.Connection, max_runs: int) -> set[str]:
+    """Runs to expire now. However many are overdue, they leave half of the backlog to new ones."""
+    if not approvals.overdue_runs(connection, 1):
+        return set()
+    room = max(1, max_runs // 2) - sum(runs.backlog(connection, ""))
+    return approvals.overdue_runs(connection, max(0, min(100, room)))
 
 
 def expire(connection: sa.Connection, identifier: str, enqueue: runs.Enqueue) -> None:
@@ -58,6 +67,7 @@ def expire(connection: sa.Connection, identifier: str, enqueue: runs.Enqueue) ->
 
 def _lock(connection: sa.Connection, identifier: str) -> None:
     """Or two answers at once might each leave it to the other to queue the run."""
+    conversations.lock(connection, runs.conversation_of(identifier))
     connection.execute(table.update().where(r.id == identifier).values(waits=r.waits))
 
 
@@ -65,5 +75,6 @@ def _go_on_if_answered(connection: sa.Connection, identifier: str, enqueue: runs
     if approvals.unanswered(connection, [identifier])[identifier]:
         return
     wake = table.update().where(r.id == identifier, r.status == "waiting").values(status="queued")
-    if (waits := connection.scalar(wake.returning(r.waits))) is not None:
-        enqueue(connection, runs.workflow_id(identifier, waits))
+    if run := connection.execute(wake.returning(r.waits, r.owner)).first():
+        own, others = runs.backlog(connection, run.owner)
+        enqueue(connection, runs.workflow_id(identifier, run.waits), own - 1, others)

@@ -19,12 +19,14 @@ from ..runtime.lifespan import Runtime
 from ..runtime.settings import KitSettings
 from ..telemetry import metrics
 from ..web.access import key_id
-from . import migrations, owners, upkeep
-from .database import Database, Unavailable, create_engine, new_id
+from . import migrations, owners, runs, upkeep
+from .connecting import create_engine
+from .database import Database, Unavailable, new_id
 from .engine import Engine, open_engine
 from .runner import Runner
 from .steps import DatabaseShelf
 from .stored_turns import StoredTurns
+from .watch import Watch
 
 # The statement timeout for DBOS's connections. It is long because they also run migrations, and
 # no request is waiting on them.
@@ -36,7 +38,10 @@ class Storage:
     database: Database
     engine: Engine
     runner: Runner
+    watch: Watch
     settings: KitSettings
+    key_ids: dict[str, list[str]]
+    """Of each named caller's keys."""
 
 
 async def open_storage(
@@ -48,12 +53,20 @@ async def open_storage(
     """
     settings, replica = runtime.settings, new_id()
     url, timeout = settings.database_url, settings.database_timeout
-    shared = await anyio.to_thread.run_sync(create_engine, url, timeout, timeout)
-    own = await anyio.to_thread.run_sync(create_engine, url, _ENGINE_TIMEOUT, timeout)
+    turn = anyio.Lock(fast_acquire=True) if url.startswith("sqlite") else None
+
+    async def open_pool(name: str, size: int) -> Database:
+        pool = await anyio.to_thread.run_sync(create_engine, url, timeout, timeout, size)
+        metrics.pool_use.labels(name).set_function(cast(sa.QueuePool, pool.pool).checkedout)
+        return Database(pool, timeout, turn)
+
+    # Requests cannot take the connections of runs, and neither can take the heartbeat's.
+    database = await open_pool("database", 8)
+    for_runs, for_upkeep = await open_pool("runs", 4), await open_pool("upkeep", 1)
+    own = await anyio.to_thread.run_sync(create_engine, url, _ENGINE_TIMEOUT, timeout, 6)
     await anyio.to_thread.run_sync(migrations.upgrade, own, own_migrations)
-    database = Database(shared, timeout)
-    metrics.pool_use.labels("database").set_function(cast(sa.QueuePool, shared.pool).checkedout)
-    await runtime.enter(_as_a_replica(database, replica, own))
+    pools = [database.engine, for_runs.engine, for_upkeep.engine, own]
+    await runtime.enter(_as_a_replica(for_upkeep, replica, pools))
 
     key_ids = {name: [*map(key_id, keys)] for name, keys in settings.keys_by_name().items()}
     if key_ids:
@@ -62,18 +75,35 @@ async def open_storage(
         adopt = partial(database.run, owners.adopt, key_ids)
         await runtime.start("adoption", partial(every, 10, adopt, timeout=10))
 
-    runner = Runner(database, stoppable(agent), settings, runtime.drain)
+    watch = Watch(database)
+    runner = Runner(for_runs, stoppable(agent), runtime, watch)
     runtime.on_drain(runner.wait_for_effects)
     engine = await runtime.enter(
-        open_engine(shared, own, runner, replica, settings.run_concurrency)
+        open_engine(database.engine, own, runner, replica, settings.run_concurrency)
     )
     turns = StoredTurns(database, replica, settings.max_body_bytes, settings.max_history_chars)
-    keeper = upkeep.Upkeep(database, engine, runner, turns, settings.replica_timeout)
+    keeper = upkeep.Upkeep(for_upkeep, engine, runner, turns, settings)
     await runtime.start("upkeep", keeper.run)
     await runtime.start("run watch", runner.stop_revoked)
+    await runtime.start("readers' poll", watch.run)
+    await runtime.enter(_waking_at_shutdown(runtime, watch))
+    if settings.run_retention is not None:
+        await runtime.every(60, partial(_forget_old_runs, database, settings.run_retention))
 
     runtime.provide(Chats(agent, DatabaseShelf(database, key_ids), turns.continuing))
-    return runtime.provide(Storage(database, engine, runner, settings))
+    return runtime.provide(Storage(database, engine, runner, watch, settings, key_ids))
+
+
+async def _forget_old_runs(database: Database, older_than: float) -> None:
+    with anyio.move_on_after(10):  # Shutdown waits for this. The next round does the rest.
+        while await database.run(runs.forget_ended, older_than):  # noqa: ASYNC110
+            await anyio.sleep(0.05)  # Leave the database to others.
+
+
+@asynccontextmanager
+async def _waking_at_shutdown(runtime: Runtime[KitSettings], watch: Watch) -> AsyncIterator[None]:
+    with runtime.drain.on_wind_down(watch.wake_readers):
+        yield
 
 
 def _adopt(engine: sa.Engine, key_ids: dict[str, list[str]]) -> None:
@@ -83,7 +113,9 @@ def _adopt(engine: sa.Engine, key_ids: dict[str, list[str]]) -> None:
 
 
 @asynccontextmanager
-async def _as_a_replica(database: Database, replica: str, own: sa.Engine) -> AsyncIterator[None]:
+async def _as_a_replica(
+    database: Database, replica: str, pools: list[sa.Engine]
+) -> AsyncIterator[None]:
     await database.insist(upkeep.beat, replica)
     try:
         yield
@@ -91,5 +123,5 @@ async def _as_a_replica(database: Database, replica: str, own: sa.Engine) -> Asy
         # Once this replica's row has gone, the others take over its runs without waiting.
         with bounded_cleanup(0.3, "the database"), suppress(Unavailable):
             await database.run(upkeep.leave, replica)
-            for pool in (database.engine, own):
+            for pool in pools:
                 await anyio.to_thread.run_sync(pool.dispose, abandon_on_cancel=True)

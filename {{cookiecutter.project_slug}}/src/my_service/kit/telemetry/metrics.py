@@ -8,6 +8,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 requests = Counter("app_requests", "Requests, by how they ended", ["route", "outcome"])
 in_flight = Gauge("app_requests_in_flight", "Requests admitted and not finished")
+held_bytes = Gauge("app_held_bytes", "What work in flight is counted to cost in memory")
 latency = Histogram("app_request_seconds", "Time to a reply's end", ["route"], buckets=_SECONDS)
 calls = Counter("app_upstream_calls", "Attempts, by how they ended", ["upstream", "outcome"])
 retries = Counter("app_upstream_retries", "Attempts after the first", ["upstream"])

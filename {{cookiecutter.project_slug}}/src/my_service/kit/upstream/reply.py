@@ -8,11 +8,15 @@ import anyio
 import httpx
 from pydantic_core import from_json
 
+from ..concurrency import memory
 from ..concurrency.deadlines import Deadline
 from .attempt import Attempt
 from .errors import UpstreamError
 from .inflate import Receive, inflated
 from .retries import is_transient, parse_retry_after
+
+# A reply is read, decoded and parsed, and is often written again for our own client.
+_COPIES, _BYTES_PER_VALUE = 5, 60
 
 
 class Reply:
@@ -56,12 +60,22 @@ class Reply:
         while chunk := await self.receive():
             body += chunk
             self._attempt.check_size(len(body))
+            self._count(len(body) * _COPIES)
         return bytes(body)
+
+    def _count(self, cost: int) -> None:
+        """The reply to a write is never refused: that would lose the only word of what it did."""
+        if cost >= memory.SMALL:
+            is_a_read = self._attempt.request.method == "GET"
+            memory.hold(cost, may_refuse=None if is_a_read else False)
 
     async def json(self) -> Any:
         body = await self.read()
         if self.status == 204:
             return None
+        if len(body) > 1000:
+            objects = sum(map(body.count, b"[{,"))
+            self._count(len(body) * _COPIES + objects * _BYTES_PER_VALUE)
         try:
             return from_json(body.decode(detect_encoding(body)), allow_inf_nan=False)
         except ValueError as error:

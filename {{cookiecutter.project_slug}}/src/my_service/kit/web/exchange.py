@@ -19,7 +19,7 @@ from ..context import request_id
 from ..problems import CRASH, Problem, ProblemBody
 from .departure import Departure, reports_lost_connections, when_connection_is_lost
 from .rules import Rules, route_path
-from .upload import Upload, too_large
+from .upload import Upload
 
 VISIT = "visit"
 """The key in the scope of a request's `Exchange`, or of a WebSocket's `Session`."""
@@ -88,7 +88,7 @@ class Exchange:
     def close(self) -> None:
         """Break the reference cycles, or the request's body waits for the garbage collector."""
         self._stop_watching()
-        self._encode_error = self._explain = None
+        self._encode_error = self._explain = self.upload.watch = self.upload.refusal = None
 
     def begin(self, max_body_bytes: float) -> None:
         """The request has been let in, and the app is about to get it."""
@@ -101,8 +101,8 @@ class Exchange:
         departure = self.departure
         with self._drain.admit(), budget(seconds, "the request") as self._budget, departure.handler:
             await app(self.scope, self.receive, self.send)
-        if departure.handler.cancelled_caught and self.upload.too_large:
-            raise too_large(self.upload.max_bytes)
+        if departure.handler.cancelled_caught and self.upload.refusal is not None:
+            raise self.upload.refusal
         was_cut = departure.happened and (self._body_was_cut or not self.finished)
         if departure.handler.cancelled_caught or was_cut:
             raise departure.as_problem()
@@ -171,7 +171,7 @@ class Exchange:
             if (piece := await self.upload.take()) is not None:
                 self._body_was_read = not self.upload.has_more
                 return {"type": "http.request", "body": piece, "more_body": self.upload.has_more}
-            if self.upload.too_large:
+            if self.upload.refusal is not None:
                 self.departure.handler.cancel()
                 await checkpoint()
             elif self.status is None:

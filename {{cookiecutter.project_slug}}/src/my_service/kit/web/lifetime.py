@@ -179,8 +179,9 @@ class RequestLifetime:
             if (patience := _callers_deadline(exchange)) < seconds and start_soon is not None:
                 exchange.departure.expect_after(patience)
                 start_soon(exchange.keep_callers_deadline)
-            exchange.begin(max_bytes)
-            await self.app(scope, receive, send)
+            with rules.admit(exchange, max_bytes):
+                exchange.begin(max_bytes)
+                await self.app(scope, receive, send)
 
         await exchange.run(checked, seconds)
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -56,6 +57,8 @@ class Rules:
     """Limits the requests in flight, and lets shutdown wait for them and cancel them."""
     access: Gate | None = None
     """Who may call. With None, anyone."""
+    admit: Callable[[Visit, float], AbstractContextManager[object]] = lambda *_: nullcontext()
+    """Around the app, once the caller is known. It is also given the limit on the body."""
     outermost: Sequence[Middleware] = ()
     """Middleware that comes before these rules. All of the app's own comes after them."""
     probes: Collection[str] = ()

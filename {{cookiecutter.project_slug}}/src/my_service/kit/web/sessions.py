@@ -60,7 +60,13 @@ class Session:
             with budget(rules.budget, "the handshake"):
                 if not await let_in(self, rules.access, public=bool(own.public)):
                     return
-            with budget(own.budget or math.inf, "the session"), self._handler, unwrap_single():
+            share = rules.admit(self, self._max_bytes)
+            with (
+                share,
+                budget(own.budget or math.inf, "the session"),
+                self._handler,
+                unwrap_single(),
+            ):
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._close_for_shutdown)
                     await app(self.scope, self.receive, self.send)

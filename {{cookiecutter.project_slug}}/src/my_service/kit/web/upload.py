@@ -18,7 +18,10 @@ _AHEAD_OF_A_READER = 256 * 1024
 class Upload:
     def __init__(self, receive: Receive) -> None:
         self.max_bytes: float = math.inf
-        self.complete = self.too_large = False
+        self.complete = False
+        self.refusal: Exception | None = None
+        self.watch: Callable[[bytes, int, int], object] | None = None
+        """Given each piece, the size so far, and how much is unread. It raises to refuse them."""
         self.is_open = self.is_being_read = False
         self._receive = receive
         self._pieces: deque[bytes] | None = deque()
@@ -43,15 +46,23 @@ class Upload:
             if self._pieces is not None and (piece := message.get("body")):
                 self._pieces.append(piece)
                 self._held, size = self._held + len(piece), size + len(piece)
-                if size > self.max_bytes:
-                    self.too_large = True
-                    self.discard()
+                self._check(piece, size)
             self.complete = self.complete or not message.get("more_body")
             self._announce_change()
             while self._is_far_ahead():
                 await self._wait_for_change()
         on_disconnect()
         if not self.complete:
+            self.discard()
+
+    def _check(self, piece: bytes, size: int) -> None:
+        try:
+            if size > self.max_bytes:
+                raise too_large(self.max_bytes)
+            if self.watch is not None:
+                self.watch(piece, size, self._held)
+        except Exception as error:
+            self.refusal = error.with_traceback(None)
             self.discard()
 
     def _is_far_ahead(self) -> bool:
@@ -64,7 +75,7 @@ class Upload:
         self.open()
 
     async def take(self) -> bytes | None:
-        """Wait for the next piece. None if the body is too large, or will never be whole."""
+        """Wait for the next piece. None if the body is refused, or will never be whole."""
         self.is_being_read = True
         self.open()
         while self._pieces is not None and not (self._pieces or self.complete):

@@ -98,9 +98,11 @@ class ServerConfig(_Section):
             return False
         return self.include_tools is None or bool(_matching(self.include_tools, names))
 
-    def must_ask(self, names: list[str]) -> bool:
-        marked = self.needs_approval
-        return marked if isinstance(marked, bool) else bool(_matching(marked, names))
+    def must_ask(self, names: list[str], every_name: list[str]) -> bool:
+        """A pattern that matches no tool may be a typo for any of them, so it marks them all."""
+        if isinstance(marked := self.needs_approval, bool):
+            return marked
+        return bool(_matching(marked, names)) or _matching(marked, every_name) != set(marked)
 
     def unused_patterns(self, names: list[str]) -> set[str]:
         patterns = [*self.exclude_tools, *self.disabled_tools, *(self.include_tools or ())]

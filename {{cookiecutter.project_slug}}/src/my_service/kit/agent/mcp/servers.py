@@ -137,16 +137,18 @@ class Connection:
             page = await client.list_tools(cursor=page.next_cursor)
             listed += page.tools
         names = {each.name: [each.name, f"{self._name}__{each.name}"] for each in listed}
+        every_name = [*chain(*names.values())]
         if not self.tried.is_set():
-            for pattern in self._config.unused_patterns([*chain(*names.values())]):
+            for pattern in self._config.unused_patterns(every_name):
                 log.warning("MCP server %s has no tool that matches %s", self._name, pattern)
         listed = [each for each in listed if self._config.allows(names[each.name])]
         for name in self._offered:
             del self._tools[name]
-        self._offered = {tool.name: tool for tool in map(self._adapt, listed)}
+        marks = [self._config.must_ask(names[each.name], every_name) for each in listed]
+        self._offered = {tool.name: tool for tool in map(self._adapt, listed, marks)}
         self._tools.update(self._offered)
 
-    def _adapt(self, remote: types.Tool) -> Tool:
+    def _adapt(self, remote: types.Tool, needs_approval: bool) -> Tool:
         wanted = f"{self._name}__{remote.name}"
         name = re.sub(r"[^A-Za-z0-9_-]", "_", wanted)  # What OpenAI allows, 64 at most.
         if name != wanted or len(name) > 64 or name in self._tools:
@@ -158,7 +160,7 @@ class Connection:
             run=partial(self._call, remote.name),
             check=self._prepare,
             timeout=self._timeout,
-            needs_approval=self._config.must_ask([remote.name, wanted, name]),
+            needs_approval=needs_approval,
             cancel_on_disconnect=True,  # Through the protocol, so the server decides what stops.
         )
 

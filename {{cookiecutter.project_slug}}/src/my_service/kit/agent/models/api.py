@@ -8,6 +8,9 @@ from ...concurrency.streams import Emit
 from ...events import Event
 from ..contract import STATE, Message, Step, wants_json
 
+COPIES_OF_AN_ANSWER = 10
+"""As it is read, parsed and recorded, and sent to the client as tokens and again as a message."""
+
 
 @dataclass(frozen=True)
 class Question:

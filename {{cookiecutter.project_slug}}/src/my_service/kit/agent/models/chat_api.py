@@ -8,6 +8,7 @@ from typing import Any
 
 import anyio
 
+from ...concurrency import memory
 from ...events import Event
 from ...upstream.client import Upstream
 from ...upstream.errors import UpstreamError
@@ -15,7 +16,7 @@ from ...upstream.reply import Reply
 from ..contract import STATE, Message
 from ..deltas import Assembler, ModelFailed
 from ..framing import EventDecoder, EventTooLarge
-from .api import Answer, Question, state_for, with_options
+from .api import COPIES_OF_AN_ANSWER, Answer, Question, state_for, with_options
 from .calls import Malformed
 from .failures import is_lasting
 from .opaque import with_attachments, with_stand_ins
@@ -100,13 +101,15 @@ async def _read_events(
     question: Question, reply: Reply, assembler: Assembler, chunk: bytes
 ) -> bool:
     """Returns whether the stream ended with `[DONE]`."""
-    decoder = EventDecoder(reply.max_bytes)
+    decoder, purpose, largest = EventDecoder(reply.max_bytes), object(), 0
     while chunk:
         try:
             events = decoder.feed(chunk)
         except EventTooLarge:
             raise reply.error(f"sent an event of more than {reply.max_bytes} bytes") from None
         size_before = assembler.size
+        memory.hold(COPIES_OF_AN_ANSWER * (max(size_before, largest) + len(chunk)), purpose)
+        largest = max(largest, size_before + decoder.pending)
         if await _take(question, reply, assembler, events):
             return True
         if assembler.size > size_before and len(chunk) < _TRICKLE:

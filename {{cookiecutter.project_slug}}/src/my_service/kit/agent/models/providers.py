@@ -13,7 +13,9 @@ import pydantic_ai as ai
 from pydantic_ai import exceptions, models
 from pydantic_ai.direct import model_request_stream
 
+from ...concurrency import memory
 from ...concurrency.deadlines import CallTimeout, call_timeout
+from ...concurrency.drain import Overloaded
 from ...concurrency.native import run_native
 from ...events import Event
 from ...problems import Problem
@@ -22,7 +24,7 @@ from ...upstream.errors import UpstreamError, scrub, secrets_in
 from ...upstream.retries import TRANSIENT_STATUSES, Retrier
 from ..contract import Step, ToolCall, Usage, unique_call_id
 from ..deltas import CUT_OFF, well_formed
-from .api import Answer, Question
+from .api import COPIES_OF_AN_ANSWER, Answer, Question
 from .bridge import Bridge
 from .failures import is_lasting
 from .translation import PARTS, Part, as_messages, as_parameters, as_settings, event_for
@@ -84,7 +86,7 @@ class ProviderApi:
         self, question: Question, messages: list[ai.ModelMessage]
     ) -> tuple[ai.ModelResponse, str]:
         name, size, has_emitted = self._upstream.name, 0, False
-        text = _Text()
+        text, purpose = _Text(), object()
         takes_a_schema = bool(self._model.profile.get("supports_json_schema_output"))
         request = partial(
             model_request_stream,
@@ -104,6 +106,7 @@ class ProviderApi:
                         )
                         if size > self._policy.max_bytes:
                             raise UpstreamError(name, "sent an answer that is too long")
+                        memory.hold(COPIES_OF_AN_ANSWER * size, purpose)
                         is_shown = event is not None and question.is_shown(event)
                         question.on_progress(is_shown)
                         if event is not None:
@@ -123,7 +126,7 @@ class ProviderApi:
     def _translate(self, error: Exception, question: Question) -> Exception:
         cause: BaseException | None = error
         while cause is not None:  # The SDKs wrap what the upstream raises.
-            if isinstance(cause, UpstreamError | CallTimeout):
+            if isinstance(cause, UpstreamError | CallTimeout | Overloaded):
                 return cause
             cause = cause.__cause__
         if isinstance(error, exceptions.UserError | NotImplementedError):

@@ -19,6 +19,7 @@ from ..database import reason_for, take_turns
 from ..tables import KIT_TABLES, metadata
 
 _LOCK = 0x5C4E3A
+_ANY_VERSION = sa.text("SELECT count(*) FROM alembic_version")
 _HERE = Path(__file__).parent
 
 
@@ -63,6 +64,7 @@ def upgrade(engine: sa.Engine, own: Path | None) -> None:
                 for limit in ("statement_timeout", "idle_in_transaction_session_timeout"):
                     connection.exec_driver_sql(f"SET LOCAL {limit} = 0")
             take_turns(connection, _LOCK)
+            _refuse_another_apps(connection)
             doing = "a migration failed, and nothing was changed"
             run_all(connection, own)
             connection.commit()
@@ -72,6 +74,16 @@ def upgrade(engine: sa.Engine, own: Path | None) -> None:
         raise SettingsError(f"APP_DATABASE_URL: its schema is newer than us ({error})") from None
     finally:
         engine.dispose()
+
+
+def _refuse_another_apps(connection: sa.Connection) -> None:
+    tables = sa.inspect(connection).get_table_names()
+    has_a_history = "alembic_version" in tables and connection.scalar(_ANY_VERSION)
+    if has_a_history and "run_events" not in tables:
+        raise SettingsError(
+            "APP_DATABASE_URL: its alembic_version table is another app's: "
+            "give this service a database or a schema of its own"
+        )
 
 
 def write_migration(own: Path, message: str) -> None:

@@ -1,0 +1,87 @@
+"""Let any number of readers follow runs, at the cost of one poll for the replica.
+
+A writer on this replica wakes the poll. What other replicas write is seen at its next round.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import anyio
+
+from . import run_views
+from .database import Database, Unavailable
+from .run_views import Progress, StoredEvent
+
+_POLL = 0.1
+_LEAST_PAUSE, _PAUSE_FOR_EACH_RUN = 0.01, 0.0003
+
+
+@dataclass
+class Followed:
+    run_id: str
+    progress: Progress | None
+    """None once it has been deleted."""
+    readers: int = 0
+    changed: anyio.Event = field(default_factory=anyio.Event)
+    reading: anyio.Lock = field(default_factory=anyio.Lock)
+    latest: list[StoredEvent] = field(default_factory=list)
+    """The page that was read last, which the other readers want too."""
+
+
+class Watch:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._followed: dict[str, Followed] = {}
+        self._due = anyio.Event()
+
+    def wake(self, run_id: str) -> None:
+        if run_id in self._followed:
+            self._due.set()
+
+    def wake_readers(self) -> None:
+        for followed in self._followed.values():
+            _announce(followed)
+
+    @contextmanager
+    def following(self, run_id: str, progress: Progress) -> Iterator[Followed]:
+        """The caller has checked whose run it is."""
+        followed = self._followed.setdefault(run_id, Followed(run_id, progress))
+        followed.readers += 1
+        self._due.set()
+        try:
+            yield followed
+        finally:
+            followed.readers -= 1
+            if not followed.readers:
+                del self._followed[run_id]
+
+    async def events_after(self, followed: Followed, number: int) -> list[StoredEvent]:
+        """Call it when there are some. There are none if the run has just been deleted."""
+        async with followed.reading:
+            page = followed.latest
+            if not (page and page[0].number <= number + 1 <= page[-1].number):
+                page = await self._database.run(run_views.events_after, followed.run_id, number)
+                followed.latest = page
+        return [event for event in page if event.number > number]
+
+    async def run(self) -> None:
+        while True:
+            with anyio.move_on_after(_POLL if self._followed else None):
+                await self._due.wait()
+            self._due, asked = anyio.Event(), self._followed.copy()
+            with suppress(Unavailable):
+                found = (
+                    await self._database.run(run_views.progress_of, list(asked)) if asked else {}
+                )
+                for run_id, followed in asked.items():
+                    if found.get(run_id) != followed.progress:
+                        followed.progress = found.get(run_id)
+                        _announce(followed)
+            # The more runs there are to ask about, the less often, so that it stays cheap.
+            await anyio.sleep(_LEAST_PAUSE + len(asked) * _PAUSE_FOR_EACH_RUN)
+
+
+def _announce(followed: Followed) -> None:
+    followed.changed.set()
+    followed.changed = anyio.Event()

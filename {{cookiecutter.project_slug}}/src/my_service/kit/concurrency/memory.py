@@ -20,7 +20,7 @@ _account: ContextVar["Account | None"] = ContextVar("account", default=None)
 
 
 class Account:
-    """For one request, run or tool call. Leaving its block gives back all that it holds.
+    """For one piece of work. Leaving its block gives back all that it holds.
 
     `may_refuse` is asked when there is no room. If the work must not be stopped half-way, it says
     no: the limit is then passed, and new work is refused until it is met again.

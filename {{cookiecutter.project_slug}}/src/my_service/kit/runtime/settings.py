@@ -233,7 +233,6 @@ class KitSettings(BaseSettings):
         return {name: [k.get_secret_value() for k in keys] for name, keys in self.callers.items()}
 
     # [agent:start]
-
     # An OpenAI-compatible base URL, which usually ends in /v1.
     model_url: Url = Field(repr=False)
     model_name: str

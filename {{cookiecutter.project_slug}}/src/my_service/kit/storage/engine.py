@@ -101,13 +101,17 @@ def _quieten(record: logging.LogRecord) -> bool:
 
 async def _launch(own: sa.Engine) -> None:
     try:
-        with await _in_thread(own.connect) as connection:
+        connection = await _in_thread(own.connect)
+        try:
             # One replica at a time. DBOS's own lock on its migrations is a session's, which
             # PgBouncer loses. We poll, because a statement that waited would hold up its indexes.
             while not await _in_thread(partial(_try_to_lock, connection)):  # noqa: ASYNC110
                 await anyio.sleep(0.1)
             # This blocks, but it must be here: DBOS runs workflows on its caller's event loop.
             DBOS.launch()
+        finally:
+            with bounded_cleanup(1, "the launch lock"):
+                await _in_thread(connection.close)
     except sa.exc.DBAPIError as error:
         detail = f"cannot set up the schema `dbos`: {reason_for(error)}"
         raise SettingsError(f"APP_DATABASE_URL: {detail}") from None

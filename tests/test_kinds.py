@@ -20,8 +20,11 @@ RUNS = [
     ("web", "yes", "3.13"),
     ("web", "no", "3.12"),
 ]
-# Without the example, the kit is the same. That run has the owner's tests and these.
+# Two runs have every test of their kinds. The others have the owner's tests, how it stops, and
+# whatever storage changes.
 HOW_IT_STOPS = "not kit or patterns or test_shutdown or test_departures or test_websockets"
+WITH_STORAGE = "storage or side_effects or errands or memory or openapi or settings or deploy"
+CHOSEN = {"3.12": HOW_IT_STOPS, "3.14": f"{HOW_IT_STOPS} or {WITH_STORAGE}"}
 
 
 def find_python(version):
@@ -45,7 +48,9 @@ def test_a_kind_passes_its_own_tests_then_streams_and_stops(
     kind, example, version, tmp_path, record_property
 ):
     project = generate(tmp_path / "a path with spaces", kind=kind, example=example)
-    chosen = {} if example == "yes" else {"PYTEST_ADDOPTS": f"-k '{HOW_IT_STOPS}'"}
+    chosen = {"PYTEST_ADDOPTS": f"-k '{CHOSEN[version]}'"} if version in CHOSEN else {}
+    if kind == "durable-agent":  # A thousand runs on each database would take three minutes.
+        chosen["LEDGER_OPERATIONS"] = "500"
     output = run("make", "test", cwd=project, env=environment_for(version) | chosen).stdout
     python = run(project / ".venv/bin/python", "-V").stdout.strip()
     record_property(f"{kind} on {python}", re.search(r"\d+ passed.* in [\d.]+s", output)[0])

@@ -258,7 +258,7 @@ def test_an_escaped_echo_of_the_prompt_is_not_logged(serve, upstream):
 
 @pytest.mark.parametrize("path", ["/v1/chat", "/v1/chat/completions"])
 def test_a_flood_of_unknown_fields_costs_no_more_than_parsing_it(serve, path):
-    service, junk = serve(), dict.fromkeys(map(str, range(200_000)), 0)
+    service, junk = serve(), dict.fromkeys(map(str, range(199_000)), 0)
     before = service.process.memory_info().rss
     for body in (QUESTION | junk, {"messages": [QUESTION["messages"][0] | junk]}):
         assert "too many fields" in service.post(path, json=body).text

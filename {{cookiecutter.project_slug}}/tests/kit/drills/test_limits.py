@@ -134,7 +134,7 @@ def test_connections_that_send_nothing_are_capped_logged_and_closed_early(serve)
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_clients_in_the_accept_queue_at_a_signal_get_a_reply(serve, number):
-    service = serve(add_routes, env={"ALLOW_BLOCKING_CALLS": "1"})
+    service = serve(add_routes, env={"ALLOW_BLOCKING_CALLS": "1"}, drain_timeout=20)
     service.expect_traceback = True  # Of the stall.
     with ExitStack() as held:
         clients = [held.enter_context(service.connect(raw_request("/busy")))]

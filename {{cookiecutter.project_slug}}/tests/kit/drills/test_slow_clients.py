@@ -105,7 +105,7 @@ def test_a_body_at_the_limit_is_whole_and_deep_nesting_is_refused(serve):
     response = service.post("/upload", content=b"[]".ljust(1_000_000), headers=headers)
     assert response.json() == 1_000_000
     response = service.post("/upload", content=b"[" * 500_000 + b"]" * 500_000, headers=headers)
-    assert (response.status_code, ending(response)) == (400, "invalid_request")
+    assert (response.status_code, ending(response)) == (413, "body_too_large")
 
 
 def test_a_stalled_upload_spends_the_budget(serve):

@@ -79,8 +79,10 @@ def test_keys_origins_and_admission_apply_to_the_handshake(serve):
     key = {"additional_headers": {"authorization": "Bearer key"}}
 
     def refusal(**options):
+        ended = len(service.lines("request"))
         with pytest.raises(InvalidStatus) as refused, open_socket(service, **options):
             pass
+        outcomes(service, ended + 1)  # Until then it has the only slot.
         return refused.value.response.status_code
 
     assert refusal() == refusal(subprotocols=["bearer", "wrong"]) == 401

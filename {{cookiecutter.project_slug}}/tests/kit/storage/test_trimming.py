@@ -20,7 +20,7 @@ def test_the_oldest_whole_turns_are_left_out_and_the_client_is_told(serve, upstr
     service = serve()
     conversation = new_conversation(service)
     replies = [service.post("/v1/chat", json=body(f"Q{n}", conversation)).json() for n in range(3)]
-    assert [(each["text"], each["trimmed"]) for each in replies[:2]] == [("ok", 0), ("ok", 0)]
+    assert [(each["text"], "trimmed" in each) for each in replies[:2]] == [("ok", False)] * 2
     assert replies[2]["trimmed"] in (4, 8)
 
     events = dict(read_events(service.post("/v1/chat", json=body("Q", conversation, stream=True))))

@@ -82,7 +82,9 @@ class Chats:
         return self.agent
 
 
-@router.post("/v1/chat", response_model=Answer, responses=OPENAPI_STREAM)
+@router.post(
+    "/v1/chat", response_model=Answer, response_model_exclude_unset=True, responses=OPENAPI_STREAM
+)
 @route_rules(cancel_on_disconnect=True)
 async def chat(body: ChatRequest, request: Request) -> Answer | EventStream:
     """With `stream`: `token`, `tool_call`, `tool_result` and others, then `done` or `error`."""

@@ -89,18 +89,26 @@ class Connections:
         self.send_timeout = min(self.send_timeout, send_timeout)
         self._pause.cancel()
 
+    def _has_idled_too_long(self, connection: "Connection", now: float) -> bool:
+        """A request that came in time takes a few turns of a busy loop to be seen."""
+        patience = min(
+            self.keep_alive, self.send_timeout if connection in self.unused else math.inf
+        )
+        if now - connection.idle_since <= patience:
+            connection.quiet_rounds = 0
+            return False
+        connection.quiet_rounds = (
+            0 if has_input(connection.socket()) else connection.quiet_rounds + 1
+        )
+        return connection.quiet_rounds > 2 or not patience
+
     async def close_overdue(self) -> None:
         """One task for all connections: a timer for each write would cost more than the write."""
         while True:
             now = anyio.current_time()
             for connection in list(self._open):
                 stalled = now - connection.stalled_since > self.send_timeout
-                patience = self.send_timeout if connection in self.unused else math.inf
-                is_idle = now - connection.idle_since > min(patience, self.keep_alive)
-                # A busy loop may not have read a request that came in time.
-                if stalled or (
-                    is_idle and not (self.keep_alive and has_input(connection.socket()))
-                ):
+                if stalled or self._has_idled_too_long(connection, now):
                     connection.abort()
                 elif connection.reader_is_held_up:
                     connection.check_for_hang_up()
@@ -115,7 +123,7 @@ class Connection(H11Protocol):
         self.app = self._run_request  # type: ignore[assignment]
         self._watch: dict[str, Any] = {}
         self._websocket: WebSocket | None = None
-        self.reader_is_held_up = False
+        self.reader_is_held_up, self.quiet_rounds = False, 0
         self.idle_since, self.stalled_since = anyio.current_time(), math.inf
         self._closed = self._hung_up = self._sending_head = False
         self._head = b""

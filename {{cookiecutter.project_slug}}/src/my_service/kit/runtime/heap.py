@@ -21,12 +21,13 @@ def tune_the_garbage_collector() -> None:
 async def sweep_after_large_work(memory: Shares) -> None:
     """The collector counts objects and not bytes, and glibc keeps what is freed for reuse."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-    swept = seen = 0
+    seen = swept = swept_at_rest = 0
     while True:
         await anyio.sleep(1)
-        is_over, seen = memory.given_back == seen, memory.given_back
-        if seen - swept > (_WORTH_A_SWEEP if is_over else memory.size):
-            swept = seen
+        is_at_rest, seen = memory.given_back == seen, memory.given_back
+        # One in the middle of a load is too early for what has just ended, so another follows.
+        if seen - swept > memory.size or (is_at_rest and seen - swept_at_rest > _WORTH_A_SWEEP):
+            swept, swept_at_rest = seen, seen if is_at_rest else swept_at_rest
             gc.collect()
             if trim is not None:
                 trim(0)

@@ -15,6 +15,7 @@ from typing import Any
 
 import anyio
 import hypercorn.protocol
+from anyio.lowlevel import checkpoint
 from hypercorn.config import Config, Sockets
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -86,6 +87,8 @@ class Server:
         """The kernel has told these clients that they are connected. Closing would reset them."""
         while has_input(self._listener):  # noqa: ASYNC110 (hypercorn is what accepts them)
             await anyio.sleep(0.005)
+        for _ in range(10):  # hypercorn waits only for those whose tasks have started.
+            await checkpoint()
 
     def close_listener(self) -> None:
         """Accept no more connections, and close each open one when it has nothing to do."""

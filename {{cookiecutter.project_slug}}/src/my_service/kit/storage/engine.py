@@ -129,9 +129,9 @@ def _try_to_lock(connection: sa.Connection) -> bool:
 
 @asynccontextmanager
 async def open_engine(
-    shared: sa.Engine, own: sa.Engine, runner: Runner, replica: str, concurrency: int
+    upkeeps: sa.Engine, own: sa.Engine, runner: Runner, replica: str, concurrency: int
 ) -> AsyncIterator[Engine]:
-    """`shared` is the service's pool, for the outbox. `own` is for DBOS's threads."""
+    """`upkeeps` is the pool for our questions to DBOS. `own` is for DBOS's threads."""
     logger = logging.getLogger("dbos")
     # DBOS adds a handler that writes straight to stderr, unless its logger has one already.
     logger.addHandler(logging.NullHandler())
@@ -164,7 +164,7 @@ async def open_engine(
             )
         client = partial(
             DBOSClient,
-            system_database_engine=shared,
+            system_database_engine=upkeeps,
             serializer=serializer,
             application_name=_APPLICATION,
             retry_connection_errors=False,

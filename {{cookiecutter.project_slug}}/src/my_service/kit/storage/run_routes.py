@@ -133,7 +133,11 @@ async def answer_approval(
     return Run(**run)
 
 
-@router.get("/{identifier}/events", response_class=Response, responses=OPENAPI_STREAM)
+@router.get(
+    "/{identifier}/events",
+    response_class=Response,
+    responses=OPENAPI_STREAM | {204: {"description": "The run has ended, and no event is left"}},
+)
 async def follow_run(
     store: Store,
     owner: Owner,

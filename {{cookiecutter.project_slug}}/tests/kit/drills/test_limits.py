@@ -151,3 +151,15 @@ def test_the_platforms_port_is_used_unless_ours_is_set(monkeypatch, tmp_path):
     assert read_environment(tmp_path / ".env")["APP_PORT"] == "8080"
     monkeypatch.setenv("APP_PORT", "9000")
     assert read_environment(tmp_path / ".env")["APP_PORT"] == "9000"
+
+
+def test_at_the_cap_a_client_that_has_just_come_is_not_the_one_to_go(serve):
+    service = serve(with_few_descriptors)
+    with ExitStack() as held:
+        for _ in range(60):
+            held.enter_context(service.connect(raw_request("/healthz"))).recv(4096)
+        fresh = [held.enter_context(service.connect()) for _ in range(10)]
+        time.sleep(0.05)
+        for client in fresh:
+            client.sendall(raw_request("/healthz"))
+        assert {client.recv(12) for client in fresh} == {b"HTTP/1.1 200"}

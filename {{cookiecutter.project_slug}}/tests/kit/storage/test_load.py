@@ -1,6 +1,7 @@
 """Storage under crowds of readers and runs, and on a full disk."""
 
 import resource
+import threading
 import time
 from contextlib import ExitStack
 
@@ -52,9 +53,19 @@ def test_a_crowd_of_readers_shares_one_poll_on_another_replica(start, upstream):
 
 
 def keep_requests_connections_busy():
+    go = threading.Event()
+
     @router.get("/slow")
     async def slow(store: Store):
         await store.database.run(lambda connection: time.sleep(0.15))
+
+    @router.get("/blocking")
+    def blocking():
+        go.wait(30)
+
+    @router.get("/go")
+    async def release():
+        go.set()
 
 
 def test_requests_cannot_starve_the_heartbeat_or_a_run(start, database_url, upstream):
@@ -62,11 +73,12 @@ def test_requests_cannot_starve_the_heartbeat_or_a_run(start, database_url, upst
     service = start(keep_requests_connections_busy, database_timeout=10, replica_timeout=1)
     start_run(service)
     with ExitStack() as held:
-        for _ in range(900):
-            held.enter_context(service.connect(raw_request("/slow")))
+        for path in ["/blocking"] * 50 + ["/slow"] * 850:
+            held.enter_context(service.connect(raw_request(path)))
         beats = scalar(database_url, "SELECT beats FROM replicas")
         eventually(lambda: scalar(database_url, "SELECT status FROM runs") == "succeeded", 8)
-        eventually(lambda: scalar(database_url, "SELECT beats FROM replicas") > beats, 4)
+        eventually(lambda: scalar(database_url, "SELECT beats FROM replicas") > beats + 1, 6)
+        service.get("/go")
         assert service.metric("app_requests_in_flight") > 100
 
 
@@ -142,3 +154,23 @@ def test_a_run_outlives_a_workflow_that_failed_and_retention_forgets_it(
     eventually(lambda: service.get(run).status_code == 404)
     assert scalar(database_url, "SELECT count(*) FROM run_events") == 0
     assert (service.get(unfinished).status_code, len(messages(service, conversation))) == (200, 2)
+
+
+def test_readers_that_have_caught_up_hold_nothing_and_values_count_as_size(serve, upstream):
+    upstream.scripts[model.PATH] = lambda call: (
+        model.begin(call),
+        call.write(model.delta(content="x" * 100_000)),
+        call.hang(),
+    )
+    service = serve()
+    with service.stream("GET", f"{start_run(service)}/events") as reader:
+        lines = reader.iter_lines()
+        assert any(len(line) > 100_000 for line in lines)
+        with_a_reader = service.metric("app_held_bytes")
+    eventually(lambda: service.metric("app_requests_in_flight") == 0)
+    assert service.metric("app_held_bytes") == with_a_reader
+
+    conversation = new_conversation(service)
+    tiny = {"messages": [{"role": "user", "content": ""}] * 66_000, "conversation_id": conversation}
+    upstream.scripts[model.PATH] = say_ok
+    assert [service.post("/v1/chat", json=tiny).status_code for _ in range(2)] == [200, 413]

@@ -54,6 +54,13 @@ class Account:
         self.memory.add(self.caller, more)
         self._costs[purpose], self._asked, self._held = cost, asked, self._held + more
 
+    def release(self, purpose: object) -> None:
+        if self._costs and (cost := self._costs.pop(purpose, 0)):
+            self._asked -= cost
+            kept = min(self._asked, self._held)
+            self.memory.add(self.caller, kept - self._held)
+            self._held = kept
+
     def part(self, *, may_refuse: bool) -> "Account":
         """For a piece of the work that keeps nothing large when it ends."""
         return Account(self.memory, self.caller, self._may_refuse if may_refuse else bool)
@@ -72,3 +79,8 @@ def hold(cost: int, purpose: object = None, *, may_refuse: bool | None = None) -
     if cost >= SMALL and (account := _account.get()) is not None:
         purpose = anyio.get_current_task().id if purpose is None else purpose
         account.hold(purpose, cost, may_refuse=may_refuse)
+
+
+def release(purpose: object) -> None:
+    if (account := _account.get()) is not None:
+        account.release(purpose)

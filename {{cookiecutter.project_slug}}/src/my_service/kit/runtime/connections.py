@@ -13,7 +13,8 @@ import struct
 import sys
 from collections import OrderedDict
 from contextlib import suppress
-from itertools import chain, islice
+from heapq import merge
+from itertools import chain, islice, takewhile
 from typing import Any
 from weakref import WeakSet
 
@@ -70,7 +71,10 @@ class Connections:
 
     def _make_room(self) -> None:
         """Close the oldest silent one. Refusing the newest would let silence lock clients out."""
-        for connection in islice(chain(self.unused, self.idle), 8):
+        now = anyio.current_time()  # One that has only just come is about to speak.
+        silent = takewhile(lambda each: now - each.idle_since > 1, self.unused)
+        by_age = merge(self.unused, self.idle, key=lambda each: each.idle_since)
+        for connection in islice(chain(silent, by_age), 8):
             if not has_input(connection.socket()):
                 connection.abort()
                 self._evicted += 1
@@ -277,6 +281,7 @@ class Connection(H11Protocol):
             if self._closed:
                 return
         self.stalled_since = math.inf
+        memory.release("reply")
 
     async def _note_closed(self) -> None:
         self._closed = True

@@ -1,5 +1,6 @@
 """Transactions on conversations. Each checks the owner, so no caller sees another's data."""
 
+import math
 from typing import Any
 
 import sqlalchemy as sa
@@ -8,6 +9,7 @@ from pydantic_core import from_json
 from ..agent.contract import STATE, Message, text_of
 from ..agent.transcript import with_earlier_calls
 from ..problems import Problem
+from ..web.shape import Shape
 from . import steps
 from .database import dumps, new_id
 from .tables import conversations, turns
@@ -70,6 +72,13 @@ def history(connection: sa.Connection, identifier: str, before: int) -> list[Mes
     return messages
 
 
+def size_of(text: str) -> int:
+    """JSON's length, or more if it has so many values that they cost more than its text."""
+    shape = Shape(math.inf, math.inf)
+    shape.feed(text.encode())
+    return max(len(text), 40 * shape.values)
+
+
 def weight_of(messages: list[Message]) -> int:
     """About how many bytes they take in memory."""
     return sum(200 + len(str(each["content"])) for each in messages)
@@ -128,7 +137,7 @@ def begin_turn(
     """Store the question, and keep other turns out until `end_turn`. Returns its position."""
     text, title = dumps(asked), dumps(text_of(asked[-1])[:80])
     values = {"key": identifier, "who": owner, "holder": holder, "replica": replica, "first": title}
-    row = connection.execute(_CLAIM, values | {"added": len(text)}).first()
+    row = connection.execute(_CLAIM, values | {"added": size_of(text)}).first()
     if row is None:
         _require(connection, owner, identifier)
         raise Busy

@@ -89,7 +89,9 @@ def _wake() -> None:
 
 
 async def _in_thread(fn: Callable[[], T]) -> T:
-    return await anyio.to_thread.run_sync(fn, abandon_on_cancel=True)
+    """Not one of anyio's shared threads, which `def` routes may all have taken."""
+    limiter = anyio.CapacityLimiter(1)
+    return await anyio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=limiter)
 
 
 def _quieten(record: logging.LogRecord) -> bool:

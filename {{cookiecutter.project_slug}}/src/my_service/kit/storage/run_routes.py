@@ -161,7 +161,7 @@ async def follow_run(
                     number = min(number, progress.last_event - 1)
                 if number < progress.last_event:
                     rows = await store.watch.events_after(followed, number)
-                    memory.hold(3 * sum(len(row.json) for row in rows))
+                    memory.hold(3 * sum(len(row.json) for row in rows), "events")
                 elif store.runner.is_stuck_here(identifier, progress.status):
                     raise ShuttingDown
                 for row in rows:
@@ -169,6 +169,7 @@ async def follow_run(
                         return Event(row.name, row)
                     await emit(Event(row.name, row))
                     number = row.number
+                memory.release("events")
                 if not rows:
                     await changed.wait()
         raise conversations.not_found("run")

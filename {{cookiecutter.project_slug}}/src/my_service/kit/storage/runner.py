@@ -94,17 +94,19 @@ class Runner:
 
     async def _attempt_when_it_fits(self, workflow: str) -> None:
         """A run has been accepted, so it waits for memory where a request would be refused."""
-        while found := await self._database.insist(runs.weigh, workflow):
-            caller, size = found
-            with Account(self._memory, caller, lambda: False) as account:
-                try:
+        if (found := await self._database.insist(runs.weigh, workflow)) is None:
+            return
+        caller, size = found
+        with Account(self._memory, caller, lambda: False) as account:
+            while True:
+                with suppress(Overloaded):
                     account.hold("messages", size * _COPIES, may_refuse=True)
-                except Overloaded:
-                    await anyio.sleep(_WAIT_FOR_MEMORY)
-                    continue
-                await self._attempt(workflow, new_id())
-                self._watch.wake(runs.run_of(workflow))
-                return
+                    break
+                await anyio.sleep(_WAIT_FOR_MEMORY)
+                if not await self._database.insist(runs.still_open, [workflow]):
+                    return
+            await self._attempt(workflow, new_id())
+        self._watch.wake(runs.run_of(workflow))
 
     async def _attempt(self, workflow: str, attempt_id: str) -> None:
         attempt = await self._database.insist(runs.begin, workflow, attempt_id)

@@ -95,11 +95,12 @@ def backlog(connection: sa.Connection, owner: str) -> tuple[int, int]:
 
 
 def weigh(connection: sa.Connection, workflow: str) -> tuple[str, int] | None:
-    """The run's caller, and the size of its messages. None if it is not waiting to execute."""
-    size = sa.func.coalesce(conversation_table.c.size, sa.func.length(r.asked)).label("size")
-    query = sa.select(r.owner, r.caller, size).outerjoin(conversation_table)
-    run = connection.execute(query.where(r.id == run_of(workflow), _ACTIVE)).first()
-    return None if run is None else (_caller_of(run), run.size)
+    """The run's caller, and the size of its messages. None if it has been deleted."""
+    query = sa.select(r.owner, r.caller, r.asked, conversation_table.c.size)
+    run = connection.execute(
+        query.outerjoin(conversation_table).where(r.id == run_of(workflow))
+    ).first()
+    return None if run is None else (_caller_of(run), run.size or conversations.size_of(run.asked))
 
 
 def _caller_of(run: Any) -> str:

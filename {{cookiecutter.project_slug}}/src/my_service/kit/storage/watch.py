@@ -13,7 +13,7 @@ from . import run_views
 from .database import Database, Unavailable
 from .run_views import Progress, StoredEvent
 
-_POLL = 0.1
+_QUICKEST_POLL, _SLOWEST_POLL = 0.05, 0.5
 _LEAST_PAUSE, _PAUSE_FOR_EACH_RUN = 0.01, 0.0003
 
 
@@ -66,17 +66,19 @@ class Watch:
         return [event for event in page if event.number > number]
 
     async def run(self) -> None:
+        wait = _QUICKEST_POLL
         while True:
-            with anyio.move_on_after(_POLL if self._followed else None):
+            with anyio.move_on_after(wait if self._followed else None):
                 await self._due.wait()
             self._due, asked = anyio.Event(), self._followed.copy()
+            wait = min(wait * 1.5, _SLOWEST_POLL)
             with suppress(Unavailable):
                 found = (
                     await self._database.run(run_views.progress_of, list(asked)) if asked else {}
                 )
                 for run_id, followed in asked.items():
                     if found.get(run_id) != followed.progress:
-                        followed.progress = found.get(run_id)
+                        followed.progress, wait = found.get(run_id), _QUICKEST_POLL
                         _announce(followed)
             # The more runs there are to ask about, the less often, so that it stays cheap.
             await anyio.sleep(_LEAST_PAUSE + len(asked) * _PAUSE_FOR_EACH_RUN)

@@ -20,11 +20,11 @@ def is_json(content_type: bytes) -> bool:
 
 
 class Shape:
-    def __init__(self, max_values: int) -> None:
+    def __init__(self, max_values: float, max_depth: float = MAX_DEPTH) -> None:
         self.values = 0
         self.is_wide = False
         """Whether it has an emoji. Python then uses four bytes for every character of its text."""
-        self._max_values, self._depth = max_values, 0
+        self._max_values, self._max_depth, self._depth = max_values, max_depth, 0
         self._in_string = self._after_backslash = self._is_utf_16 = False
 
     def feed(self, piece: bytes) -> None:
@@ -38,9 +38,9 @@ class Shape:
         self.values += opened + structure.count(b",")
         if self.values > self._max_values:
             raise _refusal(f"has more than {self._max_values} values")
-        may_be_too_deep = self._depth + opened > MAX_DEPTH
-        if may_be_too_deep and max(accumulate(array("b", steps), initial=self._depth)) > MAX_DEPTH:
-            raise _refusal(f"is nested more than {MAX_DEPTH} deep")
+        depths, limit = accumulate(array("b", steps), initial=self._depth), self._max_depth
+        if self._depth + opened > limit and max(depths) > limit:
+            raise _refusal(f"is nested more than {limit} deep")
         self._depth += 2 * opened - len(steps)
 
     def _without_strings(self, piece: bytes) -> bytes:

@@ -124,7 +124,8 @@ def test_connections_that_send_nothing_are_capped_logged_and_closed_early(serve)
         silent = []
         for _ in range(15):
             silent += [held.enter_context(service.connect()) for _ in range(20)]
-            assert service.get("/healthz").status_code == 200
+            with service.connect(raw_request("/healthz")) as newcomer:
+                assert newcomer.recv(12) == b"HTTP/1.1 200"
         assert service.process.num_fds() < 150
         assert len(service.lines("too many idle connections: closing the oldest")) == 1
         silent[-1].settimeout(4)

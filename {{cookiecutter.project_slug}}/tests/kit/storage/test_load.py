@@ -37,7 +37,7 @@ def test_a_crowd_of_readers_shares_one_poll_on_another_replica(start, upstream):
     upstream.scripts[model.PATH] = lambda call: (call.wait_for(lambda: go), say_ok(call))
     run = start_run(start())
     wait_for_calls(upstream, 1)
-    service = start(count_transactions, heartbeat=60)
+    service = start(count_transactions, heartbeat=60, database_timeout=20)
     with ExitStack() as held:
         request = raw_request(f"{run}/events")
         readers = [held.enter_context(service.connect(request)) for _ in range(300)]

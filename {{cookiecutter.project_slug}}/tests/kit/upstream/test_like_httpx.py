@@ -17,10 +17,10 @@ OURS = {"x-request-id", "x-request-timeout-ms", "traceparent"}
 TEXTS = ["", "a", "a b", "it's", "é☃😀", "x&y=z", "100%", "%2F", "a\\b|c", '"<>', "+;,", "%2e%2e"]
 METHODS = ["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"]
 CODINGS = {
-    "gzip": gzip.compress,
+    "gzip": lambda data: gzip.compress(data, mtime=0),
     "deflate": zlib.compress,
     "Deflate": lambda data: zlib.compress(data, wbits=-15),
-    "gzip, deflate": lambda data: zlib.compress(gzip.compress(data)),
+    "gzip, deflate": lambda data: zlib.compress(gzip.compress(data, mtime=0)),
     "identity": bytes,
 }
 

@@ -20,12 +20,12 @@ RUNS = [
     ("web", "yes", "3.13"),
     ("web", "no", "3.12"),
 ]
-# On 3.11 every test runs, and on 3.13 all but the longest. The others have the owner's tests, how
-# it stops, and whatever storage changes.
+# On 3.11 every test runs. The others have the owner's tests and how it stops, and between them
+# bodies, the network, and whatever storage changes.
 HOW_IT_STOPS = "not kit or patterns or test_shutdown or test_departures or test_websockets"
 WITH_STORAGE = "storage or side_effects or errands or memory or openapi or settings or deploy"
 CHOSEN = {"3.12": HOW_IT_STOPS, "3.14": f"{HOW_IT_STOPS} or {WITH_STORAGE}"}
-CHOSEN["3.13"] = "not test_ledger and not test_soak and not schemathesis"
+CHOSEN["3.13"] = f"{HOW_IT_STOPS} or test_bodies or test_network"
 
 
 def find_python(version):

@@ -23,7 +23,8 @@ RUNS = [
 # On 3.11 every test runs. The others have the owner's tests and how it stops, and between them
 # bodies, the network, and whatever storage changes.
 HOW_IT_STOPS = "not kit or patterns or test_shutdown or test_departures or test_websockets"
-WITH_STORAGE = "storage or side_effects or errands or memory or openapi or settings or deploy"
+LONGEST = "sqlite and (charges_twice or kill_9)"  # These still run on PostgreSQL.
+WITH_STORAGE = f"(storage and not ({LONGEST})) or openapi or test_settings or test_deploy"
 CHOSEN = {"3.12": HOW_IT_STOPS, "3.14": f"{HOW_IT_STOPS} or {WITH_STORAGE}"}
 CHOSEN["3.13"] = f"{HOW_IT_STOPS} or test_bodies or test_network"
 

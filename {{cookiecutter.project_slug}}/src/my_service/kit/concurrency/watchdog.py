@@ -10,11 +10,10 @@ import os
 import queue
 import threading
 import time
-import traceback
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from types import CoroutineType
-from typing import Any
 
 _STDERR = 2
 
@@ -51,17 +50,25 @@ class Watchdog:
 def _report() -> None:
     os.write(_STDERR, b"Shutdown is stuck. These threads and tasks are still running:\n")
     faulthandler.dump_traceback(_STDERR)
-    # The loop may be blocked, so it cannot be asked for its tasks.
-    alive = [each for each in gc.get_objects() if type(each) is CoroutineType and each.cr_frame]
-    awaited = {id(each.cr_await) for each in alive}
-    stacks = Counter(_stack(each) for each in alive if id(each) not in awaited)
-    for stack, count in stacks.items():
-        os.write(_STDERR, f"\n{count} task(s) at:\n{stack}".encode())
+    stacks = Counter(_task_stacks()).items()
+    os.write(_STDERR, "".join(f"\n{count} task(s) at:\n{each}" for each, count in stacks).encode())
 
 
-def _stack(coroutine: Any) -> str:
-    frames = []
-    while frame := getattr(coroutine, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
-        coroutine = coroutine.cr_await
-    return "".join(traceback.StackSummary.extract(iter(frames)).format())
+def _task_stacks() -> Iterator[str]:
+    """The loop may be blocked, so it cannot be asked for its tasks. Or it may be spinning.
+
+    So each coroutine is looked at once, before it moves on. No source file is read: each system
+    call hands the GIL to the spinning loop, and the time would be up before the report was out.
+    """
+    places: dict[int, str] = {}
+    awaits: dict[int, int] = {}
+    for each in gc.get_objects():
+        if type(each) is CoroutineType and (frame := each.cr_frame):
+            file, name = frame.f_code.co_filename, frame.f_code.co_name
+            places[id(each)] = f'  File "{file}", line {frame.f_lineno} in {name}\n'
+            awaits[id(each)] = id(each.cr_await)
+    for each in places.keys() - awaits.values():
+        stack = ""
+        while each in places:
+            stack, each = stack + places[each], awaits[each]
+        yield stack

@@ -1,5 +1,7 @@
+import logging
 import threading
 import time
+import traceback
 from contextlib import contextmanager
 
 import pytest
@@ -8,6 +10,7 @@ import sqlalchemy as sa
 from my_service.demo import model
 from my_service.kit.storage.engine import Engine
 
+from ..fixture.routes import router
 from ..support.events import ending
 from ..support.service import raw_request
 from ..support.upstream import wait_for_calls
@@ -48,6 +51,21 @@ def test_an_outage_gives_quick_503s_and_heals(start, upstream, outage):
         )
     eventually(lambda: ending(service.post("/v1/chat", json=body("Hi", conversation))) == "done")
     assert finished(service, run)["text"] == "kept"
+
+
+def log_as_the_engine_does():
+    @router.get("/log")
+    def log():
+        try:
+            raise OSError("the server has gone")
+        except OSError:
+            logging.getLogger("dbos").warning(f"Exception polling: {traceback.format_exc()}")
+
+
+def test_the_engines_complaint_is_one_line_that_names_the_cause(serve):
+    service = serve(log_as_the_engine_does)
+    service.get("/log")
+    eventually(lambda: service.lines("Exception polling: OSError: the server has gone"))
 
 
 def test_a_thousand_cancelled_requests_leave_nothing_behind(start, database_url):

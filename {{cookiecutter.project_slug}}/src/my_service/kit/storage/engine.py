@@ -1,6 +1,7 @@
 """DBOS: the queue of runs, and their recovery. Its calls block, so they go to threads."""
 
 import logging
+import re
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from functools import partial
@@ -25,6 +26,8 @@ _VERSION = "1"
 # A run that has brought down, or been caught in, this many restarts is given up.
 _RECOVERIES = 50
 _LAUNCH_LOCK = 0xDB05
+# Some of DBOS's messages have one pasted in. The line after it names the cause.
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(?: .*\n)*")
 _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 
@@ -97,7 +100,7 @@ async def _in_thread(fn: Callable[[], T]) -> T:
 def _quieten(record: logging.LogRecord) -> bool:
     """DBOS logs a traceback for each retry in an outage, and a warning for each stopped run."""
     record.exc_info = None
-    record.msg, record.args = record.getMessage().partition("\n")[0], None
+    record.msg, record.args = _TRACEBACK.sub("", record.getMessage()).partition("\n")[0], None
     return not record.msg.startswith(("Asyncio task cancelled", "DBOS failed to launch"))
 
 

@@ -20,7 +20,7 @@ def publish(upstream, *names):
 def bearer(kid="old", key=None, algorithm="ES256", **changes):
     claims = {"sub": "1", "iss": "practice", "aud": "practice", "exp": time.time() + 60} | changes
     claims = {name: value for name, value in claims.items() if value is not None}
-    key = None if algorithm == "none" else key or KEYS[kid]
+    key = None if algorithm == "none" else jwt.Key.load(key or KEYS[kid], algorithm)
     return {"authorization": f"Bearer {jwt.encode(claims, key, algorithm, {'kid': kid})}"}
 
 

@@ -1,6 +1,7 @@
 """Data belongs to a caller's name, and tools know who is asking."""
 
 import shutil
+import time
 from pathlib import Path
 
 from my_service.demo import model
@@ -11,7 +12,7 @@ from ..agent.test_errands import add_whoami
 from ..fixture import app as app_module
 from ..support.events import read_events
 from ..support.waiting import eventually
-from .api import body, new_conversation, start_run
+from .api import body, connected, new_conversation, start_run
 
 
 def bearer(key, **more):
@@ -80,6 +81,8 @@ def test_format_2_opens_under_a_name_and_repeats_no_side_effect(serve, upstream,
     """It has a run that was stopped after its refund, and a keyed chat that made one too."""
     upstream.scripts[model.PATH] = say_ok
     url = f"sqlite:///{shutil.copy(Path(__file__).with_name('version_2.db'), tmp_path)}"
+    with connected(url) as connection:  # A chat's key lasts for a day, and the file is older.
+        connection.exec_driver_sql(f"UPDATE agent_steps SET created = {time.time_ns() // 1000}")
     service = serve(add_refund, database_url=url, callers={"shop": ["old", "new"]})
     [run] = listed(service, "runs", "new")
     wait_for_the_end(service, f"/v1/runs/{run['id']}", "new")

@@ -31,7 +31,7 @@ bench: uv
 	rm -rf build/bench
 	$(RUN) cookiecutter . --no-input -o build/bench project_name="Bench Agent"
 	$(RUN) cookiecutter . --no-input -o build/bench project_name="Bench Durable" kind=durable-agent
-	$(RUN) --with-editable build/bench/bench-agent --with-editable build/bench/bench-durable \
+	$(RUN) --with-editable 'build/bench/bench-agent[mcp]' --with-editable build/bench/bench-durable \
 		python -m benchmarks --output build/bench $(ARGS)
 
 # Needs npm, and llama-server or micromamba, on PATH. It downloads a 270 MB model once.

@@ -14,10 +14,11 @@ import uvloop
 
 from . import servers
 from .chart import draw
-from .load import Load
+from .load import load_for
+from .postgres import PG_CTL
 from .seed import seed
 from .servers import OURS
-from .workloads import HEADLINE, STORED, WIDE, Work
+from .workloads import EVERYTHING, HEADLINE, Work
 
 Figures = dict[str, float]
 
@@ -45,7 +46,7 @@ async def measure(server: servers.Server, work: Work, seconds: float) -> Figures
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=600)
     async with aiohttp.ClientSession(connector=connector) as session, asyncio.TaskGroup() as group:
         watcher = group.create_task(watch_memory())
-        load = Load(session, server.url, work)
+        load = load_for(session, server.url, work)
         await load.run(1)  # Warm up, and open the connections.
         cpu, began = server.cpu_seconds(), time.perf_counter()
         tally = await load.run(seconds)
@@ -64,13 +65,14 @@ async def measure(server: servers.Server, work: Work, seconds: float) -> Figures
     }
 
 
-def compare(work: Work, upstream: str, options: argparse.Namespace) -> dict[str, Figures]:
+def compare(
+    work: Work, upstream: servers.Upstream, options: argparse.Namespace
+) -> dict[str, Figures]:
     names = [OURS, *([] if options.alone else work.rivals)]
-    package = "bench_durable" if work in STORED.values() else "bench_agent"
     rounds: dict[str, list[Figures]] = {name: [] for name in names}
-    for _ in range(options.rounds):
+    for _ in range(options.rounds or work.rounds):
         for name in names:
-            with servers.contender(name, work, upstream, package) as server:
+            with servers.contender(name, work, upstream) as server:
                 seed(server.folder / "data.db", work.conversations)
                 rounds[name].append(uvloop.run(measure(server, work, options.seconds)))
     return {
@@ -84,34 +86,39 @@ def row(work: Work, name: str, results: dict[str, Figures]) -> str:
     if target := work.rivals.get(name):
         ratio += f" (target {target:g}x)"
     cpu, *rest = results[name].values()
-    cells = [f"{cpu:.2f}", *(f"{value:.0f}" if value else "" for value in rest)]
+    cells = [
+        f"{cpu:.{3 if cpu < 0.2 else 2}f}",
+        *(f"{value:.0f}" if value else "" for value in rest),
+    ]
     return f"| {work.title if name == OURS else ''} | {name} | {ratio} | {' | '.join(cells)} |"
 
 
 def main() -> None:
-    everything = HEADLINE | WIDE | STORED
     parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
-    parser.add_argument("work", nargs="*", help=f"any of: {' '.join(everything)}")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("work", nargs="*", help=f"any of: {' '.join(EVERYTHING)}")
+    parser.add_argument("--rounds", type=int, help="by default, 3 where there is a target")
+    parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--alone", action="store_true", help="leave out the rivals")
     parser.add_argument("--output", type=Path, help="a folder for the JSON and the chart")
     options = parser.parse_args()
-    if unknown := set(options.work) - set(everything):
+    chosen = options.work or EVERYTHING
+    if unknown := set(options.work) - set(EVERYTHING):
         parser.error(f"no such work: {' '.join(unknown)}")
 
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (10240, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
+    if not PG_CTL and any(EVERYTHING[key].database == "postgresql" for key in chosen):
+        parser.error("PostgreSQL is not installed: install it, or name the work to measure")
     servers.pin(os.getpid(), under_test=False)
     print(f"| Work | Server | Its CPU over ours | {' | '.join(COLUMNS.values())} |")
     print("|---|---|" + "--:|" * (len(COLUMNS) + 1))
     results = {}
     with servers.upstream() as upstream:
-        for key in options.work or everything:
-            results[key] = compare(everything[key], upstream, options)
+        for key in chosen:
+            results[key] = compare(EVERYTHING[key], upstream, options)
             for name in results[key]:
-                print(row(everything[key], name, results[key]), flush=True)
+                print(row(EVERYTHING[key], name, results[key]), flush=True)
     if options.output:
         options.output.mkdir(parents=True, exist_ok=True)
         (options.output / "results.json").write_text(json.dumps(results, indent=1))

@@ -2,7 +2,7 @@
 
 from .servers import OURS
 
-_LEFT, _WIDTH, _ROW = 120, 480, 22
+_LEFT, _WIDTH, _ROW = 130, 480, 22
 
 
 def draw(results: dict[str, dict[str, dict[str, float]]]) -> str:

@@ -10,16 +10,23 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import trustme
 
-from .workloads import Work
+from .postgres import postgres
+from .workloads import BARE, Work
 
 OURS = "this template"
-_APPS = {"pydantic-ai": "pydantic_agent", "openai": "openai_loop"}
+_APPS = {
+    "pydantic-ai": "pydantic_agent",
+    "pydantic-ai on DBOS": "pydantic_dbos",
+    "openai": "openai_loop",
+    "FastAPI": "plain",
+}
 _CORES = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
 
 
@@ -80,34 +87,65 @@ def _answers(url: str) -> bool:
     return True
 
 
-@contextmanager
-def upstream() -> Iterator[str]:
-    port = _free_port()
-    with _running(["benchmarks.upstream", str(port)], port, {}, under_test=False) as server:
-        yield server.url
+@dataclass
+class Upstream:
+    url: str
+    tls_url: str
+    authority: str
+    """The file with the certificate that has signed its own."""
 
 
 @contextmanager
-def contender(name: str, work: Work, upstream_url: str, package: str) -> Iterator[Server]:
+def upstream() -> Iterator[Upstream]:
+    port, tls_port, signer = _free_port(), _free_port(), trustme.CA()
+    with (
+        signer.cert_pem.tempfile() as authority,
+        signer.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.tempfile() as certificate,
+    ):
+        arguments = ["benchmarks.upstream", str(port), str(tls_port), certificate]
+        with _running(arguments, port, {}, under_test=False) as server:
+            yield Upstream(server.url, f"https://127.0.0.1:{tls_port}", authority)
+
+
+@contextmanager
+def _mcp_server() -> Iterator[dict[str, str]]:
     port = _free_port()
+    with _running(["benchmarks.mcp_server", str(port)], port, {}, under_test=False) as server:
+        url, config = f"{server.url}/mcp", server.folder / "mcp.json"
+        config.write_text(json.dumps({"mcpServers": {"mcp": {"url": url}}}))
+        yield {"APP_MCP_CONFIG": str(config), "BENCH_MCP_URL": url}
+
+
+def _command(name: str, work: Work, port: int) -> list[str]:
+    if name != OURS:
+        app = f"benchmarks.rivals.{_APPS.get(name, 'fanout')}:app"
+        return ["uvicorn", app, f"--port={port}", "--no-access-log", "--timeout-keep-alive=620"]
+    if work.path.startswith("/own/"):
+        return ["benchmarks.extended", "serve"]
+    return ["bench_durable" if work.database else "bench_agent", "serve"]
+
+
+@contextmanager
+def contender(name: str, work: Work, upstream: Upstream) -> Iterator[Server]:
+    port, url = _free_port(), upstream.tls_url if work.tls else upstream.url
     env = {
-        "APP_SOURCES": json.dumps({f"s{n}": f"{upstream_url}/s{n}" for n in range(work.sources)}),
-        "APP_MODEL_URL": f"{upstream_url}/v1",
+        "APP_SOURCES": json.dumps({f"s{n}": f"{url}/s{n}" for n in range(work.sources)}),
+        "APP_MODEL_URL": f"{url}/v1",
         "APP_MODEL_NAME": "m",
         "APP_PORT": str(port),
         "BENCH_POOL": str(work.clients * work.sources),
-        "BENCH_CLIENT": name,
+        "BENCH_CLIENT": name.removesuffix(BARE),
+        "BENCH_BARE": "yes" if name.endswith(BARE) else "",
         **work.settings,
     }
-    arguments = [package, "serve"]
-    if name != OURS:
-        app = f"benchmarks.rivals.{_APPS.get(name, 'fanout')}:app"
-        arguments = [
-            "uvicorn",
-            app,
-            f"--port={port}",
-            "--no-access-log",
-            "--timeout-keep-alive=620",
-        ]
-    with _running(arguments, port, env, under_test=True) as server:
-        yield server
+    with ExitStack() as stack:
+        if work.tls:
+            env["SSL_CERT_FILE"] = upstream.authority
+        if work.mcp:
+            env |= stack.enter_context(_mcp_server())
+        if work.database == "postgresql":
+            env["APP_DATABASE_URL"] = stack.enter_context(postgres(_free_port()))
+        elif work.database:
+            env["APP_DATABASE_URL"] = "sqlite:///data.db"
+        command = _command(env["BENCH_CLIENT"], work, port)
+        yield stack.enter_context(_running(command, port, env, under_test=True))

@@ -1,11 +1,12 @@
 """A model and sources that cost little enough to share a core with the load generator.
 
-The user's message is the work order: "<tokens> <seconds between tokens> <tool calls>".
+The user's message is the work order: "<tokens> <seconds between tokens> <tool calls> <tool>".
 """
 
 import asyncio
 import json
 import re
+import ssl
 import sys
 from functools import cache
 from typing import Any
@@ -24,7 +25,7 @@ _FOUND = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 
     len(_BODY),
     _BODY,
 )
-_ORDER = re.compile(rb"order: (\d+) ([\d.]+) (\d+)")
+_ORDER = re.compile(rb"order: (\d+) ([\d.]+) (\d+) (\w+)")
 
 
 def token(number: int) -> str:
@@ -57,11 +58,11 @@ def _tokens(count: int) -> list[bytes]:
 
 
 @cache
-def _tool_calls(count: int) -> bytes:
+def _tool_calls(count: int, name: str) -> bytes:
     deltas = b""
     for index in range(count):
         function = {
-            "name": "search",
+            "name": name,
             "arguments": json.dumps({"source": f"s{index}", "query": "q"}),
         }
         call = {"index": index, "id": f"call_{index}", "type": "function", "function": function}
@@ -89,10 +90,9 @@ class Connection(asyncio.Protocol):
             return
         count, pause, tools = int(order[1]), float(order[2]), int(order[3])
         self._write(_STREAM + _delta(role="assistant"))
-        if (
-            tools and body.count(b"Result 0", order.end()) < tools
-        ):  # No answer without every tool's result.
-            self._write(_tool_calls(tools))
+        # No answer without every tool's result.
+        if tools and body.count(b"Result 0", order.end()) < tools:
+            self._write(_tool_calls(tools, order[4].decode()))
         elif pause:
             self._trickle(_tokens(count), 0, pause)
         else:
@@ -110,11 +110,13 @@ class Connection(asyncio.Protocol):
         return still_open
 
 
-async def serve(port: int) -> None:
-    loop = asyncio.get_running_loop()
+async def serve(port: int, tls_port: int, certificate: str) -> None:
+    loop, tls = asyncio.get_running_loop(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate)
+    await loop.create_server(Connection, "127.0.0.1", tls_port, backlog=4096, ssl=tls)
     server = await loop.create_server(Connection, "127.0.0.1", port, backlog=4096)
     await server.serve_forever()
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(int(sys.argv[1])))
+    uvloop.run(serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]))

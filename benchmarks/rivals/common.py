@@ -2,6 +2,7 @@ import json
 import os
 from typing import Any
 
+from fastapi import FastAPI
 from pydantic import BaseModel
 
 SOURCES: dict[str, str] = json.loads(os.environ["APP_SOURCES"])
@@ -17,3 +18,12 @@ class Chat(BaseModel):
 
 def sse(name: str, data: Any) -> str:
     return f"event: {name}\ndata: {json.dumps(data)}\n\n"
+
+
+def create_app(lifespan: Any = None) -> FastAPI:
+    app = FastAPI(lifespan=lifespan)
+    if not os.environ["BENCH_BARE"]:
+        from .observing import Observing  # A bare rival is spared the memory of its imports too.
+
+        app.add_middleware(Observing)
+    return app

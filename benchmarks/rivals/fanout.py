@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
 
-from .common import POOL, SOURCES, sse
+from .common import POOL, SOURCES, create_app, sse
 
 CLIENT = os.environ["BENCH_CLIENT"]
 library = importlib.import_module(CLIENT)
@@ -27,7 +27,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
 
 
-app = FastAPI(lifespan=lifespan)
+app = create_app(lifespan)
 
 
 async def ask(name: str, q: str) -> tuple[str, Any]:
@@ -37,6 +37,7 @@ async def ask(name: str, q: str) -> tuple[str, Any]:
         return name, await response.json() if CLIENT == "aiohttp" else response.json()
 
 
+@app.get("/own/search")
 @app.get("/v1/search")
 async def search(q: str) -> dict[str, Any]:
     async with asyncio.TaskGroup() as group:

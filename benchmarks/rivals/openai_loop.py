@@ -2,20 +2,39 @@
 
 import asyncio
 import json
+import os
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
 
 from .clients import openai, search
-from .common import Chat, sse
+from .common import Chat, create_app, sse
 
-app = FastAPI()
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with AsyncExitStack() as stack:
+        if url := os.environ.get("BENCH_MCP_URL"):
+            from mcp import Client
+
+            app.state.mcp = await stack.enter_async_context(Client(url))
+        yield
+
+
+app = create_app(lifespan)
 
 _TEXT = {"type": "string"}
 _PARAMETERS = {"type": "object", "properties": {"source": _TEXT, "query": _TEXT}}
 TOOLS: Any = [{"type": "function", "function": {"name": "search", "parameters": _PARAMETERS}}]
+
+
+async def use_tool(arguments: dict[str, str]) -> str:
+    if mcp := getattr(app.state, "mcp", None):
+        return str((await mcp.call_tool("search", arguments)).content[0].text)
+    return await search(**arguments)
 
 
 async def chunks(messages: list[Any]) -> AsyncIterator[Any]:
@@ -37,7 +56,7 @@ async def chunks(messages: list[Any]) -> AsyncIterator[Any]:
         if not calls:
             return
         messages.append({"role": "assistant", "tool_calls": list(calls.values())})
-        work = [search(**json.loads(call["function"]["arguments"])) for call in calls.values()]
+        work = [use_tool(json.loads(call["function"]["arguments"])) for call in calls.values()]
         for call, result in zip(calls.values(), await asyncio.gather(*work), strict=True):
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
 

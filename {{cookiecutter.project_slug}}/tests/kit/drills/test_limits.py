@@ -7,12 +7,15 @@ import time
 from contextlib import ExitStack
 from typing import Annotated, Any
 
+import anyio
 import pytest
 from fastapi import Body
 from hypothesis import given, settings, strategies
 
 from my_service.demo.server import Call
-from my_service.kit import Problem
+from my_service.kit import Problem, call_timeout, fan_out
+from my_service.kit.concurrency.deadlines import paused_call_timeouts
+from my_service.kit.concurrency.memory import Account, Memory, wait_to_hold
 from my_service.kit.runtime.environment import read_environment
 from my_service.kit.web.shape import Shape
 
@@ -22,6 +25,7 @@ from ..support.service import raw_request
 from ..support.upstream import wait_for_calls
 from ..support.waiting import eventually, takes
 
+MB = 1_000_000
 JSON = {"content-type": "application/json"}
 
 
@@ -114,6 +118,45 @@ def test_a_caller_that_takes_all_it_can_leaves_room_for_others(serve, upstream):
         assert service.post("/keep", json="small", headers=other).status_code == 200
 
 
+def test_a_caller_that_takes_all_the_memory_it_can_leaves_room_for_the_largest_body(
+    serve, upstream
+):
+    upstream.scripts["/news"] = Call.hang
+    service = serve(add_routes, api_keys="greedy,other")
+    greedy = raw_request("/keep?source=news", "x" * 1_000_000, authorization="Bearer greedy")
+    with ExitStack() as held:
+        for count in range(1, 41):
+            held.enter_context(service.connect(greedy))
+            eventually(lambda n=count: len(upstream.calls) + len(service.lines("request")) == n)
+        assert len(upstream.calls) == 35
+        other, largest = {"authorization": "Bearer other"}, ["x" * 8_000] * 1000
+        assert service.post("/keep", json=largest, headers=other).status_code == 200
+
+
+@pytest.mark.anyio
+async def test_writes_wait_for_room_and_one_at_a_time_goes_on_without():
+    async def write():
+        with Account(shared, "", bool) as account, call_timeout(0.2, "the reply"):
+            await wait_to_hold(MB)
+            await anyio.sleep(0.01)
+            await wait_to_hold(2 * MB, "more")
+            with account.part(may_refuse=False):
+                await wait_to_hold(2 * MB)
+                inside.append(account)
+                crowds.append((len(inside), shared.used))
+                with paused_call_timeouts():
+                    await anyio.sleep(0.1)
+                inside.remove(account)
+
+    shared, inside, crowds = Memory(6 * MB, "memory"), [], []
+    with anyio.fail_after(10):
+        await fan_out(lambda _: write(), range(6), limit=6)
+    assert (crowds[0], len(crowds)) == ((1, 6 * MB), 6)
+    assert max(used for _, used in crowds) == 6 * MB
+    assert max(count for count, _ in crowds) <= 2
+    assert (shared.used, shared.overdrawn) == (0, [])
+
+
 def with_few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
 
@@ -133,9 +176,16 @@ def test_connections_that_send_nothing_are_capped_logged_and_closed_early(serve)
     assert service.get("/v1/search?q=x").status_code == 200
 
 
+def add_routes_as_if_in_a_terminal():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
+    add_routes()
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_clients_in_the_accept_queue_at_a_signal_get_a_reply(serve, number):
-    service = serve(add_routes, env={"ALLOW_BLOCKING_CALLS": "1"}, drain_timeout=20)
+    service = serve(
+        add_routes_as_if_in_a_terminal, env={"ALLOW_BLOCKING_CALLS": "1"}, drain_timeout=20
+    )
     service.expect_traceback = True  # Of the stall.
     with ExitStack() as held:
         clients = [held.enter_context(service.connect(raw_request("/busy")))]

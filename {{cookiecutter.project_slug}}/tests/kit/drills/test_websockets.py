@@ -1,5 +1,7 @@
 """A WebSocket is served under the same guarantees as a request."""
 
+from functools import partial
+
 import anyio
 import pytest
 from fastapi import WebSocket
@@ -165,3 +167,20 @@ def test_shutdown_closes_each_session_after_its_current_message(serve, upstream)
         assert busy.recv() == "order"
         assert closing_of(busy) == (1001, "shutting_down")
     assert service.wait(10) == 0
+
+
+def test_messages_count_as_memory_until_the_app_asks_for_the_next(serve):
+    service = serve(add_routes, max_held_bytes=14_000_000)
+    with open_socket(service) as echo:
+        for _ in range(3):
+            echo.send("x" * 1_000_000)
+            assert len(echo.recv()) == 1_000_000
+        eventually(lambda: service.metric("app_held_bytes") == 0)
+        deaf = partial(open_socket, service, "/deaf", close_timeout=0)
+        with deaf() as first, deaf() as second:
+            first.send("x" * 1_000_000)
+            second.send("x" * 1_000_000)
+            eventually(lambda: service.metric("app_held_bytes") >= 12_000_000)
+            echo.send("x" * 1_000_000)
+            assert closing_of(echo) == (1013, "overloaded")
+    eventually(lambda: service.metric("app_requests_total", outcome="overloaded") == 1)

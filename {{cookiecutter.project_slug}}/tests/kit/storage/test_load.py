@@ -97,6 +97,51 @@ def test_a_caller_that_fills_the_queue_leaves_others_served(start, upstream):
         eventually(lambda run=run: service.get(run, **other).json()["status"] == "succeeded")
 
 
+def test_callers_take_turns_in_the_queue_and_each_keeps_its_order(start, upstream):
+    go, order = [], []
+
+    def script(call):
+        order.append(call.json["messages"][-1]["content"])
+        call.wait_for(lambda: go)
+        if order[1] == call.json["messages"][-1]["content"]:
+            call.hang()  # It has the spare slot.
+        say_ok(call)
+
+    upstream.scripts[model.PATH] = script
+    service = start(api_keys="a,b", run_concurrency=1)
+    for count, name in enumerate(["a0", "b0", "a1", "a2", "a3", "a4", "a5", "b1", "b2"], 1):
+        start_run(service, name, headers={"authorization": f"Bearer {name[0]}"})
+        wait_for_calls(upstream, min(count, 2))
+    go.append(True)
+    eventually(lambda: len(order) == 9)
+    assert order == ["a0", "b0", "a1", "a2", "b1", "a3", "b2", "a4", "a5"]
+
+
+def test_runs_with_huge_answers_take_turns_and_leave_room_for_others(serve, upstream):
+    def script(call):
+        model.begin(call)
+        if b"Flood" in call.body:
+            call.wait_for(lambda: len(upstream.calls) >= 32)
+            call.write(flood)
+        call.write(model.delta(content="ok"))
+        model.finish(call)
+
+    flood, upstream.scripts[model.PATH] = model.delta(content="x" * 8_000_000), script
+    service = serve(api_keys="greedy,other", env={"ALLOW_BLOCKING_CALLS": "1"})
+    service.expect_traceback = True  # A starved machine may log a stall.
+    greedy, other = ({"headers": {"authorization": f"Bearer {k}"}} for k in ("greedy", "other"))
+    for _ in range(32):
+        start_run(service, "Flood", **greedy)
+    peak = 0
+    while len(service.lines("run")) < 32:
+        assert service.post("/v1/chat", json=body("x" * 100_000), **other).status_code == 200
+        peak = max(peak, service.process.memory_info().rss)
+        time.sleep(0.05)
+    print("peak", peak)
+    assert {line["outcome"] for line in service.lines("run")} == {"done"}
+    assert peak < 600_000_000
+
+
 def test_large_runs_wait_for_memory(serve, upstream, tmp_path):
     go = []
     upstream.scripts[model.PATH] = lambda call: (call.wait_for(lambda: go), say_ok(call))

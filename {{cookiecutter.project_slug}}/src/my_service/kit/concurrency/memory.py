@@ -7,29 +7,39 @@ copies that parsing and sending make. The account travels in a context variable.
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Self
 
 import anyio
 
+from .deadlines import paused_call_timeouts
+from .drain import Overloaded
 from .shares import Shares
 
 SMALL = 32 * 1024
 """Anything below this is part of what each request costs, which their number limits."""
+_POLL = 0.05
 
 _account: ContextVar["Account | None"] = ContextVar("account", default=None)
+
+
+@dataclass
+class Memory(Shares):
+    overdrawn: list["Account"] = field(default_factory=list)
+    """The one piece of work that may go on without room, and then any parts of it that do."""
 
 
 class Account:
     """For one piece of work. Leaving its block gives back all that it holds.
 
-    `may_refuse` is asked when there is no room. If the work must not be stopped half-way, it says
-    no: the limit is then passed, and new work is refused until it is met again.
+    `may_refuse` is asked when there is no room. Work that must not be stopped half-way says no.
     """
 
-    def __init__(self, memory: Shares, caller: str, may_refuse: Callable[[], bool]) -> None:
+    def __init__(self, memory: Memory, caller: str, may_refuse: Callable[[], bool]) -> None:
         self.memory, self.caller, self._may_refuse = memory, caller, may_refuse
         self._costs: dict[object, int] | None = {}
         self._asked = self._held = 0
+        self._part_of: tuple[Account, ...] = ()
 
     def __enter__(self) -> Self:
         self._token = _account.set(self)
@@ -40,6 +50,8 @@ class Account:
         self._costs, self._may_refuse = None, bool  # A job that was handed on may still see it.
         if self._held:
             self.memory.add(self.caller, -self._held)
+        if self in self.memory.overdrawn:
+            self.memory.overdrawn.remove(self)
 
     def hold(self, purpose: object, cost: int, *, may_refuse: bool | None = None) -> None:
         """Replace the cost for this purpose. Raises `Overloaded`."""
@@ -48,11 +60,33 @@ class Account:
         asked = self._asked + cost - self._costs.get(purpose, 0)
         # Never more than half, or something that its other limits allow could never be admitted.
         more = min(asked, self.memory.size // 2) - self._held
-        is_short = more > 0 and not self.memory.has_room(self.caller, more)
+        is_short = more > 0 and not self.memory.has_room(self.caller, more, growing=self._held)
         if is_short and (self._may_refuse() if may_refuse is None else may_refuse):
-            self.memory.check(self.caller, more)
+            self.memory.check(self.caller, more, growing=self._held)
         self.memory.add(self.caller, more)
         self._costs[purpose], self._asked, self._held = cost, asked, self._held + more
+
+    async def wait_to_hold(self, purpose: object, cost: int, *, is_a_write: bool) -> None:
+        while True:
+            try:
+                return self.hold(purpose, cost, may_refuse=True)
+            except Overloaded:
+                if not is_a_write and self._may_refuse():
+                    raise
+            if self._overdraw():
+                return
+            with paused_call_timeouts():
+                await anyio.sleep(_POLL)
+
+    def _overdraw(self) -> bool:
+        """Those who wait may hold all that there is, so one at a time goes on without room.
+
+        What it takes is not counted, or one caller's work would use up the others' shares.
+        """
+        overdrawn = self.memory.overdrawn
+        if self not in overdrawn and (not overdrawn or overdrawn[-1] in self._part_of):
+            overdrawn.append(self)
+        return self in overdrawn
 
     def release(self, purpose: object) -> None:
         if self._costs and (cost := self._costs.pop(purpose, 0)):
@@ -63,7 +97,9 @@ class Account:
 
     def part(self, *, may_refuse: bool) -> "Account":
         """For a piece of the work that keeps nothing large when it ends."""
-        return Account(self.memory, self.caller, self._may_refuse if may_refuse else bool)
+        part = Account(self.memory, self.caller, self._may_refuse if may_refuse else bool)
+        part._part_of = (*self._part_of, self)
+        return part
 
 
 def current_account() -> Account | None:
@@ -71,7 +107,9 @@ def current_account() -> Account | None:
 
 
 def hold(cost: int, purpose: object = None, *, may_refuse: bool | None = None) -> None:
-    """Count `cost` bytes until the request ends. Raises `Overloaded`, unless it is a write.
+    """Count `cost` bytes until the request ends. Raises `Overloaded`.
+
+    A write is not refused: it passes the limit, and new work is refused until there is room.
 
     It replaces the last cost for the same `purpose`. By default that is the current task: a loop
     that reads one page after another holds one, and a fan-out holds one for each of its tasks.
@@ -79,6 +117,16 @@ def hold(cost: int, purpose: object = None, *, may_refuse: bool | None = None) -
     if cost >= SMALL and (account := _account.get()) is not None:
         purpose = anyio.get_current_task().id if purpose is None else purpose
         account.hold(purpose, cost, may_refuse=may_refuse)
+
+
+async def wait_to_hold(cost: int, purpose: object = None, *, is_a_write: bool = False) -> None:
+    """Like `hold`, for something that is still arriving. A write waits for room.
+
+    Call timeouts stand still meanwhile, and budgets do not.
+    """
+    if cost >= SMALL and (account := _account.get()) is not None:
+        purpose = anyio.get_current_task().id if purpose is None else purpose
+        await account.wait_to_hold(purpose, cost, is_a_write=is_a_write)
 
 
 def release(purpose: object) -> None:

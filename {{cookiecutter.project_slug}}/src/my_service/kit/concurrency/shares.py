@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 
 from .drain import Overloaded
 
-# A caller may hold this many times what it leaves free. Alone, it gets nine tenths. As others come,
-# less is free, so it is refused until it holds no more than they may.
-_RATIO = 9
+RATIO = 9
 
 
-def is_within_share(held: float, wanted: float, free: float, *, contested: bool) -> bool:
-    """`contested` says that there may be another caller. One with nothing may take the rest."""
+def is_within_share(held: float, wanted: float, free: float, ratio: float) -> bool:
+    """A caller may hold `ratio` times what it leaves free. One with nothing may take the rest.
+
+    With 9, a lone caller gets nine tenths. As others come, less is free, so it is refused until it
+    holds no more than they may. With 0 there are no shares, because there can be no other caller.
+    """
     left = free - wanted
-    return left >= 0 and not (contested and held and held + wanted > _RATIO * left)
+    return left >= 0 and not (ratio and held and held + wanted > ratio * left)
 
 
 @dataclass
@@ -21,18 +23,19 @@ class Shares:
     size: int
     what: str
     """For the error's text."""
-    contested: bool = False
+    ratio: float = 0
     used: int = 0
     given_back: int = 0
     """In all, so far."""
     _held: Counter[str] = field(default_factory=Counter)
 
-    def has_room(self, caller: str, amount: int) -> bool:
-        held, free = self._held[caller], self.size - self.used
-        return not (held or amount) or is_within_share(held, amount, free, contested=self.contested)
+    def has_room(self, caller: str, amount: int, *, growing: int = 0) -> bool:
+        """`growing` is what the same piece of work holds already."""
+        held, free = self._held[caller] - growing, self.size - self.used + growing
+        return not (held or amount) or is_within_share(held, growing + amount, free, self.ratio)
 
-    def check(self, caller: str, amount: int) -> None:
-        if not self.has_room(caller, amount):
+    def check(self, caller: str, amount: int, *, growing: int = 0) -> None:
+        if not self.has_room(caller, amount, growing=growing):
             is_full = self.used + amount > self.size
             whose = "the service is at its limit" if is_full else "this caller is at its share"
             raise Overloaded(f"{whose} of {self.what}")

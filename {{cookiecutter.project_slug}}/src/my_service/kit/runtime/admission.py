@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..concurrency.memory import Account
-from ..concurrency.shares import Shares
+from ..concurrency.memory import Account, Memory
+from ..concurrency.shares import RATIO, Shares
 from ..web.exchange import Exchange
 from ..web.rules import Visit
 from ..web.shape import Shape, is_json
@@ -13,13 +13,15 @@ from .settings import KitSettings
 # What a body costs at its peak: in pieces, joined, decoded, parsed, checked, and sent on.
 _COPIES_OF_JSON, _COPIES_OF_WIDE_JSON, _COPIES_OF_BYTES = 6, 14, 2
 _BYTES_PER_VALUE = 300
+# One caller leaves a fifth. With the default limits, that is room for the largest body.
+_RATIO_FOR_MEMORY = 4
 
 
 class Admission:
     def __init__(self, settings: KitSettings) -> None:
         contested = settings.has_several_callers
-        self.requests = Shares(settings.max_requests, "requests in flight", contested)
-        self.memory = Shares(settings.max_held_bytes, "memory", contested)
+        self.requests = Shares(settings.max_requests, "requests in flight", contested * RATIO)
+        self.memory = Memory(settings.max_held_bytes, "memory", contested * _RATIO_FOR_MEMORY)
         self._max_bytes, self._max_values = settings.max_body_bytes, settings.max_body_values
 
     @contextmanager

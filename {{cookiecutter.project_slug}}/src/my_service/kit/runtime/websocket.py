@@ -15,13 +15,16 @@ from wsproto import ConnectionType, WSConnection, events
 from wsproto.connection import ConnectionState
 from wsproto.utilities import RemoteProtocolError
 
-from ..web.sessions import MAX_MESSAGE_BYTES, TOO_BIG
+from ..concurrency.drain import Overloaded
+from ..concurrency.memory import SMALL, Account, current_account
+from ..web.sessions import MAX_MESSAGE_BYTES, TOO_BIG, TRY_LATER
 
 _ABNORMAL = 1006
 # Pongs and the close frame queue behind messages, so a few that the app never reads must not stop
 # the reading. Past this, the client waits for the app.
 _READ_AHEAD = 256 * 1024
 _BYTES_PER_MESSAGE = 300
+_COPIES = 6  # Of a message: in pieces, joined, decoded, and whatever the app makes of it.
 # After our close frame, the client gets this long to send its own. Closing the socket on unread
 # data resets it, and the client might lose our frame.
 _CLOSING_TIME = 1.0
@@ -56,7 +59,8 @@ class WebSocket:
             math.inf
         )
         self._unread, self._has_room = 0, anyio.Event()
-        self._part = bytearray()
+        self._part, self._with_the_app = bytearray(), 0
+        self._account: Account | None = None
         self._ending: Message | None = None
         self._connected = False
         self._over = anyio.Event()
@@ -125,6 +129,9 @@ class WebSocket:
         if len(self._part) > self._scope.get(MAX_MESSAGE_BYTES, math.inf):
             self._part = bytearray()
             await self._close(TOO_BIG, "body_too_large")
+        elif not self._fits():
+            self._part = bytearray()
+            await self._close(TRY_LATER, "overloaded")
         elif event.message_finished:
             content = {"text": self._part.decode()} if is_text else {"bytes": bytes(self._part)}
             size, self._part = len(self._part) + _BYTES_PER_MESSAGE, bytearray()
@@ -133,6 +140,18 @@ class WebSocket:
             while self._unread > _READ_AHEAD and self._ending is None:
                 self._has_room = anyio.Event()
                 await self._has_room.wait()
+
+    def _fits(self) -> bool:
+        """Count what has arrived, until the app asks for the message after it."""
+        if self._account is not None:
+            cost = _COPIES * (len(self._part) + self._unread + self._with_the_app)
+            if cost < SMALL:
+                self._account.release(self)
+            try:
+                self._account.hold(self, cost, may_refuse=True)
+            except Overloaded:
+                return False
+        return True
 
     def connection_lost(self) -> None:
         self._end(_ABNORMAL)
@@ -148,11 +167,13 @@ class WebSocket:
         if not self._connected:
             self._connected = True
             return {"type": "websocket.connect"}
+        self._with_the_app = 0
+        self._fits()
         try:
-            message, size = await self._inbox.receive()
+            message, self._with_the_app = await self._inbox.receive()
         except anyio.EndOfStream:
             return self._ending or {}
-        self._unread -= size
+        self._unread -= self._with_the_app
         self._has_room.set()
         return message
 
@@ -166,6 +187,7 @@ class WebSocket:
             case "websocket.send":
                 await self._transmit(events.TextMessage(message["text"]))
             case "websocket.accept":
+                self._account = current_account()
                 await self._transmit(events.AcceptConnection(message["subprotocol"], [], headers))
             case "websocket.close" if self._protocol.state is ConnectionState.CONNECTING:
                 await self._transmit(events.RejectConnection(403))

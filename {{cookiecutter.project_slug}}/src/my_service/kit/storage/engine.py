@@ -15,6 +15,7 @@ from ..concurrency.cleanup import bounded_cleanup
 from ..runtime.environment import SettingsError
 from .database import reason_for
 from .runner import Runner
+from .runs import Backlog
 
 T = TypeVar("T")
 
@@ -35,9 +36,10 @@ class Engine:
     def __init__(self, client: DBOSClient, concurrency: int) -> None:
         self._client, self._concurrency = client, concurrency
 
-    def enqueue(self, connection: sa.Connection, workflow: str, own: int, others: int) -> None:
+    def enqueue(self, connection: sa.Connection, workflow: str, ahead: Backlog) -> None:
         """A caller with few runs goes round others' backlog, to slots that are kept for that."""
-        goes_round = others >= self._concurrency and own < _spare_slots(self._concurrency)
+        slots = self._concurrency
+        goes_round = ahead.others >= slots and ahead.own < _spare_slots(slots)
         self._client.enqueue_in_transaction(
             connection,
             {
@@ -45,6 +47,7 @@ class Engine:
                 "workflow_name": "run",
                 "workflow_id": workflow,
                 "app_version": _VERSION,
+                "priority": ahead.next_place,
             },
             workflow,
         )

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from pydantic_core import from_json
@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from ..agent.contract import Message
 from ..agent.records import Record
 from ..concurrency.drain import Overloaded
-from ..concurrency.shares import is_within_share
+from ..concurrency.shares import RATIO, is_within_share
 from ..events import Event
 from ..problems import Problem
 from ..runtime.settings import KitSettings
@@ -24,12 +24,30 @@ from .tables import run_events, runs
 
 r = runs.c
 
-Enqueue = Callable[[sa.Connection, str, int, int], object]
-"""Takes a workflow's id, and then its owner's `backlog`."""
+
+class Backlog(NamedTuple):
+    """The runs that are queued or running, as one owner sees them."""
+
+    own: int = 0
+    others: int = 0
+    next_place: int = 1
+    """Behind its own runs, and behind no more of another caller's than it has itself."""
+
+
+Enqueue = Callable[[sa.Connection, str, Backlog], object]
+"""Takes a workflow's id."""
 
 _OPEN = r.status.in_(OPEN_STATUSES)
 _ACTIVE = r.status.in_(["queued", "running"])  # It has a workflow, and a place in the backlog.
 _BACKLOG_LOCK = 0xBAC106
+_LAST_PLACE = 2**31 - 1  # Places start again whenever the backlog is empty.
+_OWN = r.owner == sa.bindparam("who")
+_BACKLOG = sa.select(
+    sa.func.count(),
+    sa.func.count().filter(_OWN),
+    sa.func.max(r.place).filter(_OWN),
+    sa.func.coalesce(sa.func.min(r.place).filter(r.status == "queued"), sa.func.max(r.place)),
+).where(_ACTIVE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +81,9 @@ def accept(
             ):
                 raise Problem(422, "invalid_request", "that Idempotency-Key had another body")
             return describe(connection, order.owner, earlier.id)
-    own, others = backlog(connection, order.owner)
-    free = settings.max_runs - own - others
-    if not is_within_share(own, 1, free, contested=settings.has_several_callers):
+    ahead = backlog(connection, order.owner)
+    free = settings.max_runs - ahead.own - ahead.others
+    if not is_within_share(ahead.own, 1, free, settings.has_several_callers * RATIO):
         raise Overloaded("the backlog of runs is full" + (" for this caller" if free > 0 else ""))
     identifier = new_id()
     if order.conversation_id is not None:
@@ -80,18 +98,15 @@ def accept(
         )
     values = {name: value for name, value in vars(order).items() if name != "messages"}
     values["caller"] = None if order.caller == order.owner else json.dumps(order.caller)
-    connection.execute(
-        runs.insert(), {**values, "id": identifier, "asked": asked, "status": "queued"}
-    )
-    enqueue(connection, identifier, own, others)
+    values |= {"id": identifier, "asked": asked, "status": "queued", "place": ahead.next_place}
+    connection.execute(runs.insert(), values)
+    enqueue(connection, identifier, ahead)
     return {"id": identifier, "status": "queued", "conversation_id": order.conversation_id}
 
 
-def backlog(connection: sa.Connection, owner: str) -> tuple[int, int]:
-    """How many runs are queued or running: this owner's, and everybody else's."""
-    query = sa.select(sa.func.count(), sa.func.count().filter(r.owner == owner)).where(_ACTIVE)
-    everybody, own = connection.execute(query).one()
-    return own, everybody - own
+def backlog(connection: sa.Connection, owner: str) -> Backlog:
+    everybody, own, own_last, front = connection.execute(_BACKLOG, {"who": owner}).one()
+    return Backlog(own, everybody - own, min(max(own_last or 0, front or 0) + 1, _LAST_PLACE))
 
 
 def weigh(connection: sa.Connection, workflow: str) -> tuple[str, int] | None:
@@ -242,7 +257,7 @@ def requeue(connection: sa.Connection, workflow: str, enqueue: Enqueue) -> None:
     identifier, _, waits = workflow.partition(".")
     current = runs.update().where(r.id == identifier, r.waits == int(waits or 0), _ACTIVE)
     if connection.execute(current.values(waits=r.waits + 1)).rowcount:
-        enqueue(connection, workflow_id(identifier, int(waits or 0) + 1), 0, 0)
+        enqueue(connection, workflow_id(identifier, int(waits or 0) + 1), Backlog())
 
 
 def forget_ended(connection: sa.Connection, older_than: float) -> int:

@@ -55,9 +55,11 @@ runs = sa.Table(
     sa.Column("last_event", sa.Integer, nullable=False, server_default="0"),
     sa.Column("caller", sa.Text),  # Null means its owner.
     sa.Column("waits", sa.Integer, nullable=False, server_default="0"),  # Ended workflows.
+    sa.Column("place", sa.Integer),  # In the queue, where callers take turns.
     sa.UniqueConstraint("owner", "idempotency_key"),
     sa.Index("ix_runs_owner_id", "owner", "id"),
     sa.Index("ix_runs_owner_status_id", "owner", "status", "id"),
+    sa.Index("ix_runs_owner_conversation_id_id", "owner", "conversation_id", "id"),
 )
 
 run_events = sa.Table(

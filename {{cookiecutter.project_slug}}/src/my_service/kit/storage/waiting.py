@@ -55,7 +55,8 @@ def due(connection: sa.Connection, max_runs: int) -> set[str]:
     """Runs to expire now. However many are overdue, they leave half of the backlog to new ones."""
     if not approvals.overdue_runs(connection, 1):
         return set()
-    room = max(1, max_runs // 2) - sum(runs.backlog(connection, ""))
+    ahead = runs.backlog(connection, "")
+    room = max(1, max_runs // 2) - ahead.own - ahead.others
     return approvals.overdue_runs(connection, max(0, min(100, room)))
 
 
@@ -74,7 +75,9 @@ def _lock(connection: sa.Connection, identifier: str) -> None:
 def _go_on_if_answered(connection: sa.Connection, identifier: str, enqueue: runs.Enqueue) -> None:
     if approvals.unanswered(connection, [identifier])[identifier]:
         return
-    wake = table.update().where(r.id == identifier, r.status == "waiting").values(status="queued")
-    if run := connection.execute(wake.returning(r.waits, r.owner)).first():
-        own, others = runs.backlog(connection, run.owner)
-        enqueue(connection, runs.workflow_id(identifier, run.waits), own - 1, others)
+    waiting = (r.id == identifier) & (r.status == "waiting")
+    if run := connection.execute(sa.select(r.waits, r.owner).where(waiting)).first():
+        ahead = runs.backlog(connection, run.owner)
+        wake = table.update().where(waiting).values(status="queued", place=ahead.next_place)
+        connection.execute(wake)
+        enqueue(connection, runs.workflow_id(identifier, run.waits), ahead)

@@ -60,14 +60,13 @@ class Reply:
         while chunk := await self.receive():
             body += chunk
             self._attempt.check_size(len(body))
-            self._count(len(body) * _COPIES)
+            await self._count(len(body) * _COPIES)
         return bytes(body)
 
-    def _count(self, cost: int) -> None:
+    async def _count(self, cost: int) -> None:
         """The reply to a write is never refused: that would lose the only word of what it did."""
         if cost >= memory.SMALL:
-            is_a_read = self._attempt.request.method == "GET"
-            memory.hold(cost, may_refuse=None if is_a_read else False)
+            await memory.wait_to_hold(cost, is_a_write=self._attempt.request.method != "GET")
 
     async def json(self) -> Any:
         body = await self.read()
@@ -75,7 +74,7 @@ class Reply:
             return None
         if len(body) > 1000:
             objects = sum(map(body.count, b"[{,"))
-            self._count(len(body) * _COPIES + objects * _BYTES_PER_VALUE)
+            await self._count(len(body) * _COPIES + objects * _BYTES_PER_VALUE)
         try:
             return from_json(body.decode(detect_encoding(body)), allow_inf_nan=False)
         except ValueError as error:

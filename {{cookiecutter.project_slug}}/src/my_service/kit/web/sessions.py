@@ -92,6 +92,8 @@ class Session:
             if message.get("code") == TOO_BIG:
                 detail = f"a message is over {self._max_bytes} bytes"
                 await self.fail(Problem(413, "body_too_large", detail))
+            elif (message.get("code"), message.get("reason")) == (TRY_LATER, "overloaded"):
+                await self.fail(Problem(503, "overloaded", "there is no room for the message"))
             self._note_end()
         return message
 

@@ -109,7 +109,7 @@ async def _read_events(
             raise reply.error(f"sent an event of more than {reply.max_bytes} bytes") from None
         size_before = assembler.size
         largest = max(largest, size_before + decoder.pending)
-        memory.hold(COPIES_OF_AN_ANSWER * largest, purpose)
+        await memory.wait_to_hold(COPIES_OF_AN_ANSWER * largest, purpose)
         if await _take(question, reply, assembler, events):
             return True
         if assembler.size > size_before and len(chunk) < _TRICKLE:

@@ -106,7 +106,7 @@ class ProviderApi:
                         )
                         if size > self._policy.max_bytes:
                             raise UpstreamError(name, "sent an answer that is too long")
-                        memory.hold(COPIES_OF_AN_ANSWER * size, purpose)
+                        await memory.wait_to_hold(COPIES_OF_AN_ANSWER * size, purpose)
                         is_shown = event is not None and question.is_shown(event)
                         question.on_progress(is_shown)
                         if event is not None:

@@ -1,4 +1,4 @@
-"""Approvals, and each run's caller"""
+"""Approvals, and each run's caller and place in the queue"""
 
 import sqlalchemy as sa
 from alembic import op
@@ -10,6 +10,8 @@ down_revision = "0002"
 def upgrade() -> None:
     op.add_column("runs", sa.Column("caller", sa.Text(), nullable=True))
     op.add_column("runs", sa.Column("waits", sa.Integer(), server_default="0", nullable=False))
+    op.add_column("runs", sa.Column("place", sa.Integer(), nullable=True))
+    op.create_index("ix_runs_owner_conversation_id_id", "runs", ["owner", "conversation_id", "id"])
     op.create_index("ix_runs_owner_id", "runs", ["owner", "id"])
     op.create_index("ix_runs_owner_status_id", "runs", ["owner", "status", "id"])
     op.create_table(

@@ -26,6 +26,7 @@ ENV = {
 ENV.pop("PYTHONDONTWRITEBYTECODE", None)
 # mypy checks each file's hash, so projects can share the work of reading the libraries.
 ENV["MYPY_CACHE_DIR"] = str(ROOT / ".cache/mypy" / os.environ.get("PYTEST_XDIST_WORKER", "main"))
+ENV["GUARD_RAILS_CACHE"] = str(ROOT / ".cache/guard_rails")
 
 
 def run(*command, cwd=None, env=None, check=True):

@@ -4,11 +4,14 @@ Usage: python scripts/guard_rails.py PATH...    Silence a line with `# noqa: COD
 """
 
 import ast
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from hashlib import sha256
+from importlib.metadata import version
 from pathlib import Path
 
 # A yield inside a scope (101), unshielded cleanup (102), swallowed cancellation (103, 104), a
@@ -21,6 +24,8 @@ ALIASES = {
     r"(?:open_stream|open_workers)\(": "anyio.create_task_group(",
 }
 CANCELLATIONS = ("BaseException", "Cancelled", "get_cancelled_exc_class")
+# flake8-async takes a tenth of a second for a file, so those that have passed are remembered here.
+PASSED = Path(os.environ.get("GUARD_RAILS_CACHE", ".guard_rails_cache"))
 
 
 def own_checks(source: str) -> Iterator[tuple[int, str]]:
@@ -70,7 +75,19 @@ def check(files: list[Path]) -> list[str]:
     return findings
 
 
+def check_changed(files: list[Path]) -> list[str]:
+    checker = Path(__file__).read_bytes() + version("flake8-async").encode()
+    marks = {path: PASSED / sha256(checker + path.read_bytes()).hexdigest() for path in files}
+    changed = [path for path in files if not marks[path].exists()]
+    if changed and (findings := check(changed)):
+        return findings
+    PASSED.mkdir(parents=True, exist_ok=True)
+    for path in changed:
+        marks[path].touch()
+    return []
+
+
 if __name__ == "__main__":
     paths = [Path(argument) for argument in sys.argv[1:]]
-    found = check([f for p in paths for f in (sorted(p.rglob("*.py")) if p.is_dir() else [p])])
-    sys.exit("\n".join(found) or 0)
+    files = [f for p in paths for f in (sorted(p.rglob("*.py")) if p.is_dir() else [p])]
+    sys.exit("\n".join(check_changed(files)) or 0)

@@ -59,3 +59,11 @@ def test_each_rule_fires(findings):
     for name, (_, code) in SAMPLES.items():
         found = " ".join(line for line in findings if f"{name}.py:" in line)
         assert code in found if code else not found, name
+
+
+def test_a_file_that_has_passed_is_checked_again_once_it_changes(tmp_path):
+    command = [sys.executable, ROOT / "scripts/guard_rails.py", "sample.py"]
+    for name, status in [("good", 0), ("good", 0), ("unshielded", 1), ("unshielded", 1)]:
+        source = "import anyio\nasync def sample(work):\n" + textwrap.indent(SAMPLES[name][0], " ")
+        (tmp_path / "sample.py").write_text(source)
+        assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == status

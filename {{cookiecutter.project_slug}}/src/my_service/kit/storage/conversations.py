@@ -109,12 +109,16 @@ def continued(earlier: list[Message], asked: list[Message]) -> list[Message]:
     return [*system.values(), *(each for each in messages if each["role"] != "system")]
 
 
-def lock(connection: sa.Connection, identifier: str | sa.ScalarSelect[str]) -> None:
+def lock(connection: sa.Connection, identifier: str) -> None:
     """Lock a conversation. Do it before locking any of its runs.
 
     Deleting a conversation locks them in that order, and the opposite order would deadlock with it.
     """
-    connection.execute(sa.select(c.id).where(c.id == identifier).with_for_update(key_share=True))
+    connection.execute(locking(identifier))
+
+
+def locking(identifier: str | sa.ScalarSelect[str]) -> sa.Select[str]:
+    return sa.select(c.id).where(c.id == identifier).with_for_update(key_share=True)
 
 
 def delete(connection: sa.Connection, owner: str, identifier: str) -> None:

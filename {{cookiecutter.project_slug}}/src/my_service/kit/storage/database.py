@@ -22,6 +22,8 @@ Args = TypeVarTuple("Args")
 
 log = logging.getLogger(__name__)
 
+_TAKE_LOCK = sa.select(sa.func.pg_advisory_xact_lock(sa.bindparam("lock", type_=sa.BigInteger)))
+
 
 class Unavailable(Problem):
     def __init__(self) -> None:
@@ -47,7 +49,7 @@ def take_turns(connection: sa.Connection, lock: int) -> None:
     if connection.dialect.name == "sqlite":
         connection.exec_driver_sql("BEGIN IMMEDIATE")
     else:
-        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(lock)))
+        connection.execute(_TAKE_LOCK, {"lock": lock})
 
 
 class Database:

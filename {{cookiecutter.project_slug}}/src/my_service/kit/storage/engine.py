@@ -1,5 +1,6 @@
 """DBOS: the queue of runs, and their recovery. Its calls block, so they go to threads."""
 
+import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Collection
@@ -13,6 +14,7 @@ from dbos import DBOS, DBOSClient, DBOSConfig, DBOSPortableJSONSerializer, Workf
 
 from ..concurrency.cleanup import bounded_cleanup
 from ..runtime.environment import SettingsError
+from ..runtime.settings import KitSettings
 from .database import reason_for
 from .runner import Runner
 from .runs import Backlog
@@ -26,6 +28,7 @@ _QUEUE, _SPARE_QUEUE = "runs", "spare"
 _VERSION = "1"
 # A run that has brought down, or been caught in, this many restarts is given up.
 _RECOVERIES = 50
+_SLOT_IS_FREE_AFTER = 0.02  # DBOS first records that the workflow has ended.
 _LAUNCH_LOCK = 0xDB05
 # Some of DBOS's messages have one pasted in. The line after it names the cause.
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(?: .*\n)*")
@@ -33,8 +36,10 @@ _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 
 class Engine:
-    def __init__(self, client: DBOSClient, concurrency: int) -> None:
+    def __init__(self, client: DBOSClient, concurrency: int, wake: Callable[[], None]) -> None:
         self._client, self._concurrency = client, concurrency
+        self.wake = wake
+        """Look at the queues now, and not at their next poll."""
 
     def enqueue(self, connection: sa.Connection, workflow: str, ahead: Backlog) -> None:
         """A caller with few runs goes round others' backlog, to slots that are kept for that."""
@@ -51,9 +56,6 @@ class Engine:
             },
             workflow,
         )
-
-    def wake(self) -> None:
-        _wake()
 
     async def pending(self) -> dict[str, str]:
         """Each workflow that has been started, and the replica that took it."""
@@ -87,11 +89,6 @@ class Engine:
 
 def _spare_slots(concurrency: int) -> int:
     return max(1, concurrency // 4)
-
-
-def _wake() -> None:
-    DBOS.wake_queue(_QUEUE)
-    DBOS.wake_queue(_SPARE_QUEUE)
 
 
 async def _in_thread(fn: Callable[[], T]) -> T:
@@ -137,7 +134,7 @@ def _try_to_lock(connection: sa.Connection) -> bool:
 
 @asynccontextmanager
 async def open_engine(
-    upkeeps: sa.Engine, own: sa.Engine, runner: Runner, replica: str, concurrency: int
+    upkeeps: sa.Engine, own: sa.Engine, runner: Runner, replica: str, settings: KitSettings
 ) -> AsyncIterator[Engine]:
     """`upkeeps` is the pool for our questions to DBOS. `own` is for DBOS's threads."""
     logger = logging.getLogger("dbos")
@@ -158,10 +155,18 @@ async def open_engine(
         "log_level": "WARNING",
     }
 
+    concurrency = settings.run_concurrency
+
+    def wake() -> None:
+        DBOS.wake_queue(_QUEUE)
+        if settings.has_several_callers:
+            DBOS.wake_queue(_SPARE_QUEUE)
+
     @DBOS.workflow(name="run", max_recovery_attempts=_RECOVERIES)
     async def run(workflow: str) -> None:
         await runner.execute(workflow)
-        _wake()
+        if len(runner.executing) + 1 >= concurrency:  # Another may be waiting for this slot.
+            asyncio.get_running_loop().call_later(_SLOT_IS_FREE_AFTER, wake)
 
     DBOS(config=config)
     try:
@@ -177,7 +182,7 @@ async def open_engine(
             application_name=_APPLICATION,
             retry_connection_errors=False,
         )
-        yield Engine(await _in_thread(client), concurrency)
+        yield Engine(await _in_thread(client), concurrency, wake)
     finally:
         runner.drain.cancel()
         with bounded_cleanup(1, "the workflow engine"):

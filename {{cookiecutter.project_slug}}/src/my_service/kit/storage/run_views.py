@@ -16,6 +16,15 @@ _PAGE = 500
 _PROGRESS = sa.select(r.id, r.status, r.last_event).where(
     r.id.in_(sa.bindparam("ids", expanding=True))
 )
+_OWNED = sa.select(r.status, r.last_event, r.conversation_id).where(
+    r.id == sa.bindparam("run"), r.owner == sa.bindparam("who")
+)
+_EVENTS = (
+    sa.select(e.number, e.name, e.data)
+    .where(e.run_id == sa.bindparam("run"), e.number > sa.bindparam("after"))
+    .order_by(e.number)
+    .limit(_PAGE)
+)
 
 
 class Progress(NamedTuple):
@@ -30,8 +39,7 @@ class StoredEvent(NamedTuple):
 
 
 def require(connection: sa.Connection, owner: str, identifier: str) -> sa.Row[str, int, str]:
-    query = sa.select(r.status, r.last_event, r.conversation_id)
-    run = connection.execute(query.where(r.id == identifier, r.owner == owner)).first()
+    run = connection.execute(_OWNED, {"run": identifier, "who": owner}).first()
     if run is None:
         raise conversations.not_found("run")
     return run
@@ -75,5 +83,5 @@ def progress_of(connection: sa.Connection, identifiers: Collection[str]) -> dict
 
 
 def events_after(connection: sa.Connection, identifier: str, number: int) -> list[StoredEvent]:
-    query = sa.select(e.number, e.name, e.data).where(e.run_id == identifier, e.number > number)
-    return [StoredEvent(*row) for row in connection.execute(query.order_by(e.number).limit(_PAGE))]
+    rows = connection.execute(_EVENTS, {"run": identifier, "after": number})
+    return [StoredEvent(*row) for row in rows]

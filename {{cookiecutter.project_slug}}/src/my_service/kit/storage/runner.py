@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+import sqlalchemy as sa
 
 from ..agent.contract import Agent, Message, Turn
 from ..agent.errand import Errand
@@ -19,7 +20,7 @@ from ..agent.records import Record
 from ..agent.transcript import Transcript
 from ..concurrency.deadlines import budget, paused_call_timeouts
 from ..concurrency.drain import Drain, Overloaded, ShuttingDown
-from ..concurrency.memory import Account
+from ..concurrency.memory import SMALL, Account
 from ..concurrency.streams import Emit, open_stream
 from ..concurrency.unwrap import unwrap_single
 from ..context import request_id
@@ -62,10 +63,10 @@ class Runner:
         self.executing.append(workflow)
         try:
             with suppress(ShuttingDown), self.drain.admit():
-                await self._attempt_when_it_fits(workflow)
+                has_ended = await self._attempt_when_it_fits(workflow)
                 # The run may still be open: a replica that woke from a freeze can take it over from
                 # us for a moment. Then it must not be recorded as ended.
-                if not await self._database.insist(runs.still_open, [workflow]):
+                if has_ended or not await self._database.insist(runs.still_open, [workflow]):
                     return
         finally:
             self.executing.remove(workflow)
@@ -92,28 +93,25 @@ class Runner:
             for attempt in active.keys() - valid.values():
                 active[attempt][1].cancel()
 
-    async def _attempt_when_it_fits(self, workflow: str) -> None:
+    async def _attempt_when_it_fits(self, workflow: str) -> bool:
         """A run has been accepted, so it waits for memory where a request would be refused."""
-        if (found := await self._database.insist(runs.weigh, workflow)) is None:
-            return
-        caller, size = found
+        insist, attempt_id = self._database.insist, new_id()
+        caller, size, attempt = await insist(_begin_if_small, workflow, attempt_id)
         with Account(self._memory, caller, lambda: False) as account:
-            while True:
+            while not _is_small(size):
                 with suppress(Overloaded):
                     account.hold("messages", size * _COPIES, may_refuse=True)
+                    attempt = await insist(runs.begin, workflow, attempt_id)
                     break
                 await anyio.sleep(_WAIT_FOR_MEMORY)
-                if not await self._database.insist(runs.still_open, [workflow]):
-                    return
-            await self._attempt(workflow, new_id())
-        self._watch.wake(runs.run_of(workflow))
+                if not await insist(runs.still_open, [workflow]):
+                    break
+            return attempt is not None and await self._attempt(workflow, attempt)
 
-    async def _attempt(self, workflow: str, attempt_id: str) -> None:
-        attempt = await self._database.insist(runs.begin, workflow, attempt_id)
-        if attempt is None:
-            return
+    async def _attempt(self, workflow: str, attempt: runs.Attempt) -> bool:
+        """Returns whether it has recorded the run's end."""
         request_id.set(attempt.request_id)
-        identifier, pause = attempt.run_id, Pause(attempt.verdicts)
+        identifier, pause, ended = attempt.run_id, Pause(attempt.verdicts), None
         with anyio.CancelScope() as scope:
             self._active[attempt.id] = workflow, scope
             try:
@@ -129,8 +127,15 @@ class Runner:
             await self._database.insist(waiting.begin, attempt, pause.wanted, patience)
         else:
             outcome = ending.code if isinstance(ending, Problem) else "done"
-            await self._database.insist(runs.finish, identifier, attempt.id, ending, replies)
+            ended = await self._database.insist(
+                runs.finish, identifier, attempt.id, ending, replies
+            )
         log.info("run", extra={"run_id": identifier, "outcome": outcome})
+        if ended:
+            self._watch.publish(identifier, *ended)
+        else:
+            self._watch.wake(identifier)
+        return ended is not None
 
     async def _answer(
         self, attempt: runs.Attempt, pause: Pause
@@ -155,8 +160,8 @@ class Runner:
 
         async with open_stream(produce, buffer=4096, while_full=paused_call_timeouts) as events:
             while batch := _merge_text(await events.take_all()):
-                await insist(runs.append, attempt, last_event, batch)
-                self._watch.wake(attempt.run_id)
+                added = await insist(runs.append, attempt, last_event, batch)
+                self._watch.publish(attempt.run_id, "running", added)
                 last_event += len(batch)
                 await anyio.sleep(_WRITE_EVERY)
         return answer
@@ -197,6 +202,18 @@ class Runner:
         """Wait for the tools that have started and are not repeatable."""
         while self._effects:  # noqa: ASYNC110 (only at shutdown)
             await anyio.sleep(0.01)
+
+
+def _is_small(size: int) -> bool:
+    return size * _COPIES < SMALL
+
+
+def _begin_if_small(
+    connection: sa.Connection, workflow: str, attempt_id: str
+) -> tuple[str, int, runs.Attempt | None]:
+    """The run's caller and size. Most need no room, and are spared a second transaction."""
+    caller, size = runs.weigh(connection, workflow) or ("", 0)
+    return caller, size, runs.begin(connection, workflow, attempt_id) if _is_small(size) else None
 
 
 def _merge_text(events: list[Event]) -> list[Event]:

@@ -18,7 +18,7 @@ from ..problems import Problem
 from ..runtime.settings import KitSettings
 from . import approvals, conversations, owners, steps
 from .database import dumps, new_id, take_turns
-from .run_views import OPEN_STATUSES, describe, require
+from .run_views import OPEN_STATUSES, StoredEvent, describe, require
 from .tables import conversations as conversation_table
 from .tables import run_events, runs
 
@@ -37,17 +37,11 @@ class Backlog(NamedTuple):
 Enqueue = Callable[[sa.Connection, str, Backlog], object]
 """Takes a workflow's id."""
 
-_OPEN = r.status.in_(OPEN_STATUSES)
-_ACTIVE = r.status.in_(["queued", "running"])  # It has a workflow, and a place in the backlog.
+# With `in_`, SQLAlchemy would write the statement anew for each call.
+_OPEN = sa.or_(*(r.status == each for each in OPEN_STATUSES))
+_ACTIVE = (r.status == "queued") | (r.status == "running")  # It has a workflow, and a place.
 _BACKLOG_LOCK = 0xBAC106
 _LAST_PLACE = 2**31 - 1  # Places start again whenever the backlog is empty.
-_OWN = r.owner == sa.bindparam("who")
-_BACKLOG = sa.select(
-    sa.func.count(),
-    sa.func.count().filter(_OWN),
-    sa.func.max(r.place).filter(_OWN),
-    sa.func.coalesce(sa.func.min(r.place).filter(r.status == "queued"), sa.func.max(r.place)),
-).where(_ACTIVE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +93,7 @@ def accept(
     values = {name: value for name, value in vars(order).items() if name != "messages"}
     values["caller"] = None if order.caller == order.owner else json.dumps(order.caller)
     values |= {"id": identifier, "asked": asked, "status": "queued", "place": ahead.next_place}
-    connection.execute(runs.insert(), values)
+    connection.execute(_ACCEPT, values)
     enqueue(connection, identifier, ahead)
     return {"id": identifier, "status": "queued", "conversation_id": order.conversation_id}
 
@@ -111,10 +105,7 @@ def backlog(connection: sa.Connection, owner: str) -> Backlog:
 
 def weigh(connection: sa.Connection, workflow: str) -> tuple[str, int] | None:
     """The run's caller, and the size of its messages. None if it has been deleted."""
-    query = sa.select(r.owner, r.caller, r.asked, conversation_table.c.size)
-    run = connection.execute(
-        query.outerjoin(conversation_table).where(r.id == run_of(workflow))
-    ).first()
+    run = connection.execute(_WEIGH, {"run": run_of(workflow)}).first()
     return None if run is None else (_caller_of(run), run.size or conversations.size_of(run.asked))
 
 
@@ -156,15 +147,14 @@ def run_of(workflow: str) -> str:
 def begin(connection: sa.Connection, workflow: str, attempt: str) -> Attempt | None:
     """Take the run over. Returns None if this workflow has no more to do."""
     identifier, _, waits = workflow.partition(".")
-    claim = runs.update().where(r.id == identifier, r.waits == int(waits or 0), _ACTIVE)
     # Two updates, because the first returns the attempt before this one, and locks the row.
-    run = connection.execute(claim.values(status="running").returning(runs)).first()
+    run = connection.execute(_BEGIN, {"run": identifier, "waited": int(waits or 0)}).first()
     if run is None:
         return None
-    connection.execute(claim.values(attempt=attempt))
+    connection.execute(_UPDATE, {"run": identifier, "attempt": attempt})
     last, resumed = run.last_event, run.attempt is not None
     if last:
-        last = add_events(connection, identifier, last, [Event("restart", {})])
+        last = add_events(connection, identifier, last, [Event("restart", {})])[-1].number
     messages, turn = from_json(run.asked), None
     if run.conversation_id is not None:
         position = conversations.position_held(connection, run.conversation_id, identifier) or 0
@@ -184,10 +174,14 @@ def begin(connection: sa.Connection, workflow: str, attempt: str) -> Attempt | N
     )
 
 
-def append(connection: sa.Connection, attempt: Attempt, after: int, events: list[Event]) -> None:
+def append(
+    connection: sa.Connection, attempt: Attempt, after: int, events: list[Event]
+) -> list[StoredEvent]:
     """Does nothing if it has committed before, or if the run is no longer this attempt's."""
-    if _hold(connection, attempt, r.last_event == after):
-        add_events(connection, attempt.run_id, after, events)
+    values = {"run": attempt.run_id, "mine": attempt.id, "after": after}
+    if not connection.execute(_ADVANCE, values | {"last_event": after + len(events)}).rowcount:
+        return []
+    return _insert_events(connection, attempt.run_id, after, events)
 
 
 def write_step(connection: sa.Connection, attempt: Attempt, key: str, record: Record) -> Record:
@@ -210,10 +204,9 @@ def save_tool_calls(
         conversations.save_tool_calls(connection, *attempt.turn, replies)
 
 
-def _hold(connection: sa.Connection, attempt: Attempt, *also: sa.ColumnElement[bool]) -> bool:
+def _hold(connection: sa.Connection, attempt: Attempt) -> bool:
     """Lock the run, if it is still open and still this attempt's."""
-    mine = runs.update().where(r.id == attempt.run_id, _OPEN, r.attempt == attempt.id, *also)
-    return bool(connection.execute(mine.values(attempt=attempt.id)).rowcount)
+    return bool(connection.execute(_HOLD, {"run": attempt.run_id, "mine": attempt.id}).rowcount)
 
 
 def finish(
@@ -222,28 +215,36 @@ def finish(
     attempt: str | None,
     ending: Problem | dict[str, Any],
     replies: list[Message] | None = None,
-) -> None:
-    """The first ending wins. With no `attempt`, it ends the run whoever has it."""
+) -> tuple[str, list[StoredEvent]] | None:
+    """Returns its status and last event, unless another ending came first.
+
+    With no `attempt`, it ends the run whoever has it.
+    """
     status = "succeeded"
     if isinstance(ending, Problem):
         status = "cancelled" if ending.code == "cancelled" else "failed"
-    conversations.lock(connection, conversation_of(identifier))
-    query = runs.update().where(r.id == identifier, _OPEN).values(status=status).returning(runs)
-    run = connection.execute(query.where(r.attempt == attempt) if attempt else query).first()
-    if run is None:
-        return
-    failed = isinstance(ending, Problem)
-    data = ending.body(run.request_id) if isinstance(ending, Problem) else ending
-    add_events(connection, identifier, run.last_event, [Event("error" if failed else "done", data)])
+    lock_conversation(connection, identifier)
+    values = {"run": identifier, "status": status} | ({"mine": attempt} if attempt else {})
+    if (run := connection.execute(_END_MINE if attempt else _END, values).first()) is None:
+        return None
+    added = _insert_events(connection, identifier, run.last_event - 1, [_last(ending, run)])
     steps.keep_only_effects(connection, identifier)
     if run.waits:
         approvals.close(connection, identifier, "cancelled")
     if run.conversation_id is not None:
         conversations.end_turn(connection, run.conversation_id, identifier, replies)
+    return status, added
 
 
-def conversation_of(identifier: str) -> sa.ScalarSelect[str]:
-    return sa.select(r.conversation_id).where(r.id == identifier).scalar_subquery()
+def _last(ending: Problem | dict[str, Any], run: Any) -> Event:
+    if isinstance(ending, Problem):
+        return Event("error", ending.body(run.request_id))
+    return Event("done", ending)
+
+
+def lock_conversation(connection: sa.Connection, identifier: str) -> None:
+    """The run's, if it has one. See `conversations.lock`."""
+    connection.execute(_LOCK_CONVERSATION, {"run": identifier})
 
 
 def cancel(connection: sa.Connection, owner: str, identifier: str) -> dict[str, Any]:
@@ -271,18 +272,56 @@ def forget_ended(connection: sa.Connection, older_than: float) -> int:
 
 def still_open(connection: sa.Connection, workflows: Collection[str]) -> dict[str, str | None]:
     """The workflows that have more to do, each with the attempt that has its run."""
-    wanted = [*map(run_of, workflows)]
-    query = sa.select(r.id, r.waits, r.attempt).where(r.id.in_(wanted), _ACTIVE)
-    current = {workflow_id(run.id, run.waits): run.attempt for run in connection.execute(query)}
+    found = connection.execute(_STILL_OPEN, {"runs": [*map(run_of, workflows)]})
+    current = {workflow_id(run.id, run.waits): run.attempt for run in found}
     return {workflow: current[workflow] for workflow in workflows if workflow in current}
 
 
-def add_events(connection: sa.Connection, identifier: str, after: int, events: list[Event]) -> int:
-    rows = [
-        {"run_id": identifier, "number": number, "name": name, "data": dumps(data)}
-        for number, (name, data) in enumerate(events, after + 1)
-    ]
-    last = after + len(rows)
-    connection.execute(run_events.insert(), rows)
-    connection.execute(runs.update().where(r.id == identifier).values(last_event=last))
-    return last
+def add_events(
+    connection: sa.Connection, identifier: str, after: int, events: list[Event]
+) -> list[StoredEvent]:
+    connection.execute(_UPDATE, {"run": identifier, "last_event": after + len(events)})
+    return _insert_events(connection, identifier, after, events)
+
+
+def _insert_events(
+    connection: sa.Connection, identifier: str, after: int, events: list[Event]
+) -> list[StoredEvent]:
+    added = [StoredEvent(n, name, dumps(data)) for n, (name, data) in enumerate(events, after + 1)]
+    rows = [{"run_id": identifier, "number": n, "name": name, "data": d} for n, name, d in added]
+    connection.execute(_ADD_EVENTS, rows)
+    return added
+
+
+# Every run uses these, and building a statement costs more than running it.
+_THE_RUN, _MINE = r.id == sa.bindparam("run"), r.attempt == sa.bindparam("mine")
+_OWN = r.owner == sa.bindparam("who")
+_BACKLOG = sa.select(
+    sa.func.count(),
+    sa.func.count().filter(_OWN),
+    sa.func.max(r.place).filter(_OWN),
+    sa.func.coalesce(sa.func.min(r.place).filter(r.status == "queued"), sa.func.max(r.place)),
+).where(_ACTIVE)
+_ACCEPT, _ADD_EVENTS = runs.insert(), run_events.insert()
+_WEIGH = sa.select(r.owner, r.caller, r.asked, conversation_table.c.size)
+_WEIGH = _WEIGH.outerjoin(conversation_table).where(_THE_RUN)
+_UPDATE = runs.update().where(_THE_RUN)
+_BEGIN = (
+    _UPDATE.where(r.waits == sa.bindparam("waited"), _ACTIVE)
+    .values(status="running")
+    .returning(runs)
+)
+_HOLD = _UPDATE.where(_OPEN, _MINE).values(attempt=r.attempt)
+_ADVANCE = _UPDATE.where(_OPEN, _MINE, r.last_event == sa.bindparam("after"))
+_END = (
+    _UPDATE.where(_OPEN)
+    .values(last_event=r.last_event + 1)
+    .returning(r.last_event, r.request_id, r.waits, r.conversation_id)
+)
+_END_MINE = _END.where(_MINE)
+_LOCK_CONVERSATION = conversations.locking(
+    sa.select(r.conversation_id).where(_THE_RUN).scalar_subquery()
+)
+_STILL_OPEN = sa.select(r.id, r.waits, r.attempt).where(
+    r.id.in_(sa.bindparam("runs", expanding=True)), _ACTIVE
+)

@@ -27,6 +27,7 @@ _ADD = sa.text("""
 _ONE = (s.job == sa.bindparam("of_job")) & (s.key == sa.bindparam("at_key"))
 _SETTLE = steps.update().where(_ONE, ~s.settled).values(settled=True, effect=True)
 _READ = sa.select(s.record).where(_ONE)
+_KEEP_ONLY_EFFECTS = steps.delete().where(s.job == sa.bindparam("of_job"), ~s.effect)
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def effects_of(connection: sa.Connection, run_id: str) -> list[dict[str, Any]]:
 
 
 def keep_only_effects(connection: sa.Connection, run_id: str) -> None:
-    connection.execute(steps.delete().where(s.job == run_id, ~s.effect))
+    connection.execute(_KEEP_ONLY_EFFECTS, {"of_job": run_id})
 
 
 def forget_conversation(connection: sa.Connection, identifier: str) -> None:

@@ -68,7 +68,7 @@ def expire(connection: sa.Connection, identifier: str, enqueue: runs.Enqueue) ->
 
 def _lock(connection: sa.Connection, identifier: str) -> None:
     """Or two answers at once might each leave it to the other to queue the run."""
-    conversations.lock(connection, runs.conversation_of(identifier))
+    runs.lock_conversation(connection, identifier)
     connection.execute(table.update().where(r.id == identifier).values(waits=r.waits))
 
 

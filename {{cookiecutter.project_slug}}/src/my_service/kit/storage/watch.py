@@ -1,6 +1,6 @@
 """Let any number of readers follow runs, at the cost of one poll for the replica.
 
-A writer on this replica wakes the poll. What other replicas write is seen at its next round.
+A writer on this replica hands its events over. What other replicas write is seen by the poll.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Followed:
     changed: anyio.Event = field(default_factory=anyio.Event)
     reading: anyio.Lock = field(default_factory=anyio.Lock)
     latest: list[StoredEvent] = field(default_factory=list)
-    """The page that was read last, which the other readers want too."""
+    """What was read or published last, which the other readers want too."""
 
 
 class Watch:
@@ -38,6 +38,12 @@ class Watch:
     def wake(self, run_id: str) -> None:
         if run_id in self._followed:
             self._due.set()
+
+    def publish(self, run_id: str, status: str, committed: list[StoredEvent]) -> None:
+        followed, last = self._followed.get(run_id), committed[-1].number if committed else 0
+        if followed and followed.progress and last > followed.progress.last_event:
+            followed.progress, followed.latest = Progress(status, last), committed
+            _announce(followed)
 
     def wake_readers(self) -> None:
         for followed in self._followed.values():
@@ -77,11 +83,16 @@ class Watch:
                     await self._database.run(run_views.progress_of, list(asked)) if asked else {}
                 )
                 for run_id, followed in asked.items():
-                    if found.get(run_id) != followed.progress:
+                    if _is_news(found.get(run_id), followed.progress):
                         followed.progress, wait = found.get(run_id), _QUICKEST_POLL
                         _announce(followed)
             # The more runs there are to ask about, the less often, so that it stays cheap.
             await anyio.sleep(_LEAST_PAUSE + len(asked) * _PAUSE_FOR_EACH_RUN)
+
+
+def _is_news(found: Progress | None, known: Progress | None) -> bool:
+    """More may have been published while the poll was under way."""
+    return found != known and not (found and known and found.last_event < known.last_event)
 
 
 def _announce(followed: Followed) -> None:

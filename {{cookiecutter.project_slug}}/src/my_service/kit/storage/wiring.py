@@ -78,9 +78,7 @@ async def open_storage(
     watch = Watch(database)
     runner = Runner(for_runs, stoppable(agent), runtime, watch)
     runtime.on_drain(runner.wait_for_effects)
-    engine = await runtime.enter(
-        open_engine(for_upkeep.engine, own, runner, replica, settings.run_concurrency)
-    )
+    engine = await runtime.enter(open_engine(for_upkeep.engine, own, runner, replica, settings))
     turns = StoredTurns(database, replica, settings.max_body_bytes, settings.max_history_chars)
     keeper = upkeep.Upkeep(for_upkeep, engine, runner, turns, settings)
     await runtime.start("upkeep", keeper.run)

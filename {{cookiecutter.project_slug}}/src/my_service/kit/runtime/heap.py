@@ -9,18 +9,24 @@ import anyio
 from ..concurrency.shares import Shares
 
 _WORTH_A_SWEEP = 16 * 1024 * 1024
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def tune_the_garbage_collector() -> None:
+def tune_the_heap() -> None:
     gc.freeze()  # What start-up has built lasts for good, so collections need not walk it.
-    # Young collections find little but live requests, so make them rarer. The smaller multipliers
-    # keep full collections about as frequent as they are by default.
-    gc.set_threshold(5000, 3, 3)
+    # Young collections find little but live requests, so wait for more objects than a hundred
+    # requests have. The smaller multipliers keep the older collections from becoming rare too.
+    gc.set_threshold(50_000, 1, 1)
+    # Or glibc gives back the memory of each large body, and the next one waits for new pages.
+    if (set_option := getattr(_LIBC, "mallopt", None)) is not None:
+        set_option(_M_MMAP_THRESHOLD, _WORTH_A_SWEEP // 2)
+        set_option(_M_TRIM_THRESHOLD, _WORTH_A_SWEEP)
 
 
 async def sweep_after_large_work(memory: Shares) -> None:
     """The collector counts objects and not bytes, and glibc keeps what is freed for reuse."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    trim = getattr(_LIBC, "malloc_trim", None)
     seen = swept = swept_at_rest = 0
     while True:
         await anyio.sleep(1)

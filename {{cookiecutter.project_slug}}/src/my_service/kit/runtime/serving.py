@@ -13,7 +13,7 @@ from ..concurrency.signals import Stop
 from ..concurrency.stalls import watch_for_stalls
 from ..concurrency.unwrap import unwrap_single
 from ..telemetry import metrics
-from .heap import sweep_after_large_work, tune_the_garbage_collector
+from .heap import sweep_after_large_work, tune_the_heap
 from .lifespan import Runtime, served
 from .server import Server, open_server
 from .settings import KitSettings
@@ -53,7 +53,7 @@ async def serve(
     async def once_started(state: dict[str, Any]) -> None:
         nonlocal started
         started = True
-        tune_the_garbage_collector()
+        tune_the_heap()
         # Not before now: start-up may block the loop with imports, and delays nobody by it.
         stalls = partial(watch_for_stalls, metrics.loop_lag.observe)
         group.start_soon(stop.supervise, "stall watch", stalls)

@@ -6,6 +6,7 @@ This is the one module that uses hypercorn's internals, which is why its version
 import asyncio
 import logging
 import math
+import os
 import select
 import selectors
 import socket
@@ -29,6 +30,7 @@ from starlette.types import ASGIApp, Scope
 from ..concurrency import memory
 from ..concurrency.deadlines import time_left
 from ..web.departure import CONNECTION_LOST
+from ..web.upload import BODY_HAS_COME
 from .websocket import WebSocket, scope_for
 
 log = logging.getLogger(__name__)
@@ -129,7 +131,7 @@ class Connection(H11Protocol):
         self._websocket: WebSocket | None = None
         self.reader_is_held_up, self.quiet_rounds = False, 0
         self.idle_since, self.stalled_since = anyio.current_time(), math.inf
-        self._closed = self._hung_up = self._sending_head = False
+        self._closed = self._hung_up = self._sending_head = self._has_a_small_body = False
         self._head = b""
         self._server: Any = self.send.__self__  # type: ignore[attr-defined]
         self.send = self._send
@@ -154,6 +156,8 @@ class Connection(H11Protocol):
                 await H11Protocol._send_h11_event(self, go_on)
             return await receive()
 
+        if self.connection.their_state is h11.DONE and self._has_a_small_body:
+            scope["extensions"][BODY_HAS_COME] = {}
         is_waiting = self.connection.they_are_waiting_for_100_continue
         await self._owner.app(
             self._watched(scope), ask_for_the_body if is_waiting else receive, send
@@ -164,8 +168,11 @@ class Connection(H11Protocol):
         return scope
 
     async def _create_stream(self, request: h11.Request) -> None:
-        upgrade = next((value for name, value in request.headers if name == b"upgrade"), b"")
-        if upgrade.lower() != b"websocket" or request.method != b"GET":
+        headers = dict(request.headers)
+        # hypercorn queues ten pieces of a body, and then waits. Such a body has fewer.
+        is_small = int(headers.get(b"content-length", 0)) <= SLICE
+        self._has_a_small_body = is_small and b"transfer-encoding" not in headers
+        if headers.get(b"upgrade", b"").lower() != b"websocket" or request.method != b"GET":
             await super()._create_stream(request)
             return
         scope = self._watched(scope_for(request, self.client, self.server))
@@ -266,22 +273,35 @@ class Connection(H11Protocol):
 
     async def _write(self, data: bytes) -> None:
         memory.hold(3 * len(data), "reply", may_refuse=False)
-        for start in range(0, len(data) or 1, SLICE):
+        rest, is_first = memoryview(data), True
+        while (rest := self._offer(rest)) or not data:
             # Each slice gets a fresh send timeout, unless the request is cancelled. Then the slices
             # that are left share one, so that a slow client cannot hold up shutdown.
-            if start == 0 or time_left() > 0:
-                self.stalled_since = anyio.current_time()
+            if is_first or time_left() > 0:
+                self.stalled_since, is_first = anyio.current_time(), False
+            piece, rest = bytes(rest[:SLICE]), rest[SLICE:]
             # A write that is cancelled half-way would corrupt the reply.
             try:
                 with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (`close_overdue` is its bound)
-                    await self._server.protocol_send(RawData(data[start : start + SLICE]))
+                    await self._server.protocol_send(RawData(piece))
             except asyncio.CancelledError:  # As from `asyncio.wait_for`, which no shield holds off.
                 self.abort()
                 raise
             if self._closed:
                 return
+            if not rest:
+                break
         self.stalled_since = math.inf
         memory.release("reply")
+
+    def _offer(self, data: memoryview) -> memoryview:
+        """Return what the kernel has no room for. From a fast client, it takes many slices."""
+        transport = self._transport
+        if sys.platform != "win32" and len(data) > SLICE and transport is not None:
+            with suppress(OSError):
+                if not (transport.is_closing() or transport.get_write_buffer_size()):
+                    return data[os.write(self.socket().fileno(), data) :]
+        return data
 
     async def _note_closed(self) -> None:
         self._closed = True

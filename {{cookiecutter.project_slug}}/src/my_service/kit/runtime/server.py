@@ -9,8 +9,11 @@ import logging
 import os
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from email.utils import formatdate
+from functools import lru_cache
 from typing import Any
 
 import anyio
@@ -55,14 +58,21 @@ def _most_idle_connections(settings: KitSettings) -> int:
     return min(wanted, descriptors // 4) if descriptors > 0 else wanted
 
 
+@lru_cache(maxsize=1)
+def _date(second: int) -> bytes:
+    return formatdate(second, usegmt=True).encode()
+
+
 class _Config(Config):
     backlog = 4096
     errorlog = logging.getLogger("hypercorn")
     graceful_timeout = 365 * 24 * 3600
-    include_server_header = False
 
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
+
+    def response_headers(self, protocol: str) -> list[tuple[bytes, bytes]]:
+        return [(b"date", _date(int(time.time())))]
 
     def create_sockets(self) -> Sockets:
         return Sockets([], [self._listener], [])

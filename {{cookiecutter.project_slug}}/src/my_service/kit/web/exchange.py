@@ -19,7 +19,7 @@ from ..context import request_id
 from ..problems import CRASH, Problem, ProblemBody
 from .departure import Departure, reports_lost_connections, when_connection_is_lost
 from .rules import Rules, route_path
-from .upload import Upload
+from .upload import BODY_HAS_COME, Upload
 
 VISIT = "visit"
 """The key in the scope of a request's `Exchange`, or of a WebSocket's `Session`."""
@@ -59,7 +59,8 @@ class Exchange:
         self.has_body = (
             b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
         )
-        self.needs_listener = self.has_body or not reports_lost_connections(scope)
+        is_arriving = self.has_body and BODY_HAS_COME not in (scope.get("extensions") or ())
+        self.needs_listener = is_arriving or not reports_lost_connections(scope)
         self.upload.complete = not self.needs_listener
         self.status: int | None = None
         self.problem: Problem | None = None
@@ -90,11 +91,13 @@ class Exchange:
         self._stop_watching()
         self._encode_error = self._explain = self.upload.watch = self.upload.refusal = None
 
-    def begin(self, max_body_bytes: float) -> None:
+    async def begin(self, max_body_bytes: float) -> None:
         """The request has been let in, and the app is about to get it."""
         self._app_has_begun, self.upload.max_bytes = True, max_body_bytes
         if b"expect" not in self.headers:  # Such a client sends no body until the app asks for it.
             self.upload.open()
+        if self.has_body and not self.needs_listener:
+            await self.upload.read_what_has_come()
 
     async def run(self, app: ASGIApp, seconds: float) -> None:
         """Run the app as one unit of work with this budget. Raises whatever stopped it."""

@@ -180,7 +180,7 @@ class RequestLifetime:
                 exchange.departure.expect_after(patience)
                 start_soon(exchange.keep_callers_deadline)
             with rules.admit(exchange, max_bytes):
-                exchange.begin(max_bytes)
+                await exchange.begin(max_bytes)
                 await self.app(scope, receive, send)
 
         await exchange.run(checked, seconds)

@@ -1,9 +1,10 @@
 """Let the app see a request as its client sent it, before a proxy changed it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 from urllib.parse import quote
 
@@ -27,10 +28,10 @@ class BehindProxy:
         if self.root_path:
             self._add_prefix(scope)
 
-        async def send_keeping_https(message: Message) -> None:
+        def send_keeping_https(message: Message) -> Awaitable[None]:
             if 300 <= message.get("status", 0) < 400 and scope["scheme"] == "http":
                 _make_relative(MutableHeaders(scope=message), Headers(scope=scope).get("host"))
-            await send(message)
+            return send(message)
 
         await self.app(scope, receive, send_keeping_https)
 
@@ -65,6 +66,7 @@ def _values(headers: Headers, name: str) -> list[str]:
     return [each.strip() for each in ",".join(headers.getlist(name)).split(",")]
 
 
+@lru_cache(maxsize=256)
 def _address_in(text: str) -> IPv4Address | IPv6Address | None:
     """Some proxies add a port."""
     for candidate in (text, text.rpartition(":")[0].strip("[]")):

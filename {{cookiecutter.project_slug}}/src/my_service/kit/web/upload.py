@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 import anyio
-from starlette.types import Receive
+from starlette.types import Message, Receive
 
 from ..problems import Problem
 
@@ -13,6 +13,9 @@ from ..problems import Problem
 # is read whole while the app is busy elsewhere. Once the app is reading, it sets the pace.
 _AHEAD_OF_A_BUSY_APP = 8 * 1024 * 1024
 _AHEAD_OF_A_READER = 256 * 1024
+
+BODY_HAS_COME = "body.has_come"
+"""An ASGI extension of our own server: `receive` has all of the body, and it need not be read."""
 
 
 class Upload:
@@ -25,7 +28,7 @@ class Upload:
         self.is_open = self.is_being_read = False
         self._receive = receive
         self._pieces: deque[bytes] | None = deque()
-        self._held, self._paced = 0, True
+        self._held, self._size, self._paced = 0, 0, True
         self._changed: anyio.Event | None = None
 
     def open(self) -> None:
@@ -41,19 +44,29 @@ class Upload:
         """
         while not self.is_open:
             await self._wait_for_change()
-        size = 0
-        while (message := await self._receive())["type"] == "http.request":
-            if self._pieces is not None and (piece := message.get("body")):
-                self._pieces.append(piece)
-                self._held, size = self._held + len(piece), size + len(piece)
-                self._check(piece, size)
-            self.complete = self.complete or not message.get("more_body")
-            self._announce_change()
+        while self._keep(await self._receive()):
             while self._is_far_ahead():
                 await self._wait_for_change()
         on_disconnect()
         if not self.complete:
             self.discard()
+
+    async def read_what_has_come(self) -> None:
+        """In place of `listen`, and of its task, if the scope has `BODY_HAS_COME`."""
+        while self._keep(message := await self._receive()) and message.get("more_body"):
+            pass
+
+    def _keep(self, message: Message) -> bool:
+        """False for a disconnect."""
+        if message["type"] != "http.request":
+            return False
+        if self._pieces is not None and (piece := message.get("body")):
+            self._pieces.append(piece)
+            self._held, self._size = self._held + len(piece), self._size + len(piece)
+            self._check(piece, self._size)
+        self.complete = self.complete or not message.get("more_body")
+        self._announce_change()
+        return True
 
     def _check(self, piece: bytes, size: int) -> None:
         try:

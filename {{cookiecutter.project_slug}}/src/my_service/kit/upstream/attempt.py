@@ -46,21 +46,18 @@ class Link:
 
 
 class Attempt(httpx.AsyncByteStream):
-    """Run each step through `timed`, or the last through `finish`. It iterates the raw body."""
+    """Run each step through `timed`, or the last through `finish`. It iterates the raw body.
+
+    It changes its request, so each attempt needs one of its own.
+    """
 
     def __init__(self, link: Link, request: httpx.Request, idle_timeout: float | None) -> None:
         self._link = link
         self.name, self.max_bytes = link.name, link.policy.max_bytes
         total, self._phases = _timeouts(request, link.policy.timeout, idle_timeout)
         self._countdown = Countdown(total, link.name)
-        # A copy, or a redirect or a second `send` would carry this attempt's headers.
-        self.request = httpx.Request(
-            request.method,
-            request.url,
-            headers=request.headers,
-            stream=request.stream,
-            extensions=request.extensions | {"timeout": self._phases, UPSTREAM: link.name},
-        )
+        self.request = request
+        request.extensions |= {"timeout": self._phases, UPSTREAM: link.name}
         self._added: dict[str, str] = {}
         self._report = link.policy.observer.begin(link.name, request, self._added)
         self._response: httpx.Response | None = None
@@ -115,7 +112,7 @@ class Attempt(httpx.AsyncByteStream):
         if left < math.inf:
             self._added["x-request-timeout-ms"] = str(max(1, round(left * 1000)))
         headers = self.request.headers
-        if (identifier := request_id.get()) and "x-request-id" not in headers:
+        if (identifier := request_id.get()) and not has_header(headers, b"x-request-id"):
             self._added["x-request-id"] = identifier
         for name, value in self._added.items():
             headers[name] = value
@@ -265,6 +262,11 @@ class Attempt(httpx.AsyncByteStream):
         error = also_httpx(CallTimeout, kind)(self.name, seconds)
         cast(httpx.RequestError, error).request = self.request
         return error
+
+
+def has_header(headers: httpx.Headers, name: bytes) -> bool:
+    """Quicker than `in`, which first decodes every header."""
+    return name in [each.lower() for each, _ in headers.raw]
 
 
 def _timeouts(

@@ -2,9 +2,8 @@
 
 import ssl
 from base64 import b64encode
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack
 
 import anyio
@@ -12,7 +11,7 @@ import httpx
 from pydantic_core import to_json
 
 from ..concurrency.cleanup import bounded_cleanup
-from .attempt import CLOSE_TIMEOUT
+from .attempt import CLOSE_TIMEOUT, has_header
 from .errors import upstream_fault
 from .inflate import ACCEPT_ENCODING
 from .network.connections import open_connections
@@ -126,28 +125,30 @@ class Upstream(httpx.AsyncClient):
         query = self.params.merge(params) if self.params else params and httpx.QueryParams(params)
         url = extend(self.url, path, str(query or ""))
         body = b"" if json is None else to_json(json)
-        sent = httpx.Headers([(b"Host", url.netloc), *self.headers.raw])
-        if "host" in self.headers:
-            sent["Host"] = self.headers["host"]
+        sent = httpx.Headers(self.headers)
+        if not has_header(sent, b"host"):
+            sent["Host"] = url.netloc.decode()
         if body:
             sent.setdefault("Content-Type", "application/json")
         if headers:
             sent.update(headers)
         if body or method != "GET":
             sent["Content-Length"] = str(len(body))
-        # With `stream=`, httpx skips working out the headers that are set already.
-        request = httpx.Request(
-            method,
-            url,
-            headers=sent,
-            cookies=self.cookies,
-            stream=httpx.ByteStream(body),
-            extensions={"timeout": self.timeout.as_dict(), REPEATABLE: False},
-        )
         transport = self._policy_transport
-        once = partial(
-            self._call_by_httpx if self._needs_httpx() else transport.call, request, read
-        )
+        send = self._call_by_httpx if self._needs_httpx() else transport.call
+
+        def once() -> Awaitable[T]:
+            # With `stream=`, httpx skips working out the headers that are set already.
+            request = httpx.Request(
+                method,
+                url,
+                headers=sent,
+                cookies=self.cookies,
+                stream=httpx.ByteStream(body),
+                extensions={"timeout": self.timeout.as_dict(), REPEATABLE: False},
+            )
+            return send(request, read)
+
         return await (transport.retrier.run(once) if repeatable else once())
 
     def _needs_httpx(self) -> bool:

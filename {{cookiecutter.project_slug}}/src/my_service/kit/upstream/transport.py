@@ -72,7 +72,15 @@ class PolicyTransport(httpx.AsyncBaseTransport):
 
     async def _respond(self, request: httpx.Request, streams: bool) -> httpx.Response:
         await self._tidy_if_due()
-        attempt = Attempt(self._link, request, self._link.policy.idle_timeout)
+        # A copy, or a redirect or a second `send` would carry this attempt's headers.
+        own = httpx.Request(
+            request.method,
+            request.url,
+            headers=request.headers,
+            stream=request.stream,
+            extensions=request.extensions,
+        )
+        attempt = Attempt(self._link, own, self._link.policy.idle_timeout)
         if streams:
             return await attempt.timed(partial(_streamed, attempt))
         return await attempt.finish(partial(_buffered, attempt))

@@ -1,5 +1,6 @@
 """Add a path and a query to an upstream's URL."""
 
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 import httpx
@@ -16,4 +17,10 @@ def extend(base: httpx.URL, path: str, query: str = "") -> httpx.URL:
         escaped = quote(path.lstrip("/"), safe="/%:@!$&'()*+,;=")
         address = f"{address.rstrip('/')}/{escaped}"
     query = "&".join(filter(None, (own_query, query)))
-    return httpx.URL(f"{address}?{query}" if query else address)
+    return httpx.URL(f"{address}?{query}") if query else _parsed(address)
+
+
+@lru_cache(maxsize=64)
+def _parsed(address: str) -> httpx.URL:
+    """Without a query, a service tends to call the same few."""
+    return httpx.URL(address)

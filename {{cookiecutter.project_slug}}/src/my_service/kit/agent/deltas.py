@@ -22,6 +22,7 @@ _FINISH_REASONS = {
     **dict.fromkeys(["length", "max_tokens"], "length"),
     "content_filter": "content_filter",
 }
+_JOIN_UP_TO = 4096
 CUT_OFF = ("length", "content_filter")
 
 
@@ -120,7 +121,11 @@ class Assembler:
             text = well_formed(text)
         if text:
             self._text_size += len(text)
-            events.append(Event(kind, {"text": text}))
+            # What has arrived together goes on together.
+            if events and events[-1].name == kind and len(events[-1].data["text"]) < _JOIN_UP_TO:
+                events[-1].data["text"] += text
+            else:
+                events.append(Event(kind, {"text": text}))
             if kind == "token":
                 self._text.append(text)
 

@@ -7,6 +7,7 @@ From the outside in, each app and each app that is mounted in it gets these laye
 
 import logging
 import traceback
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -189,10 +190,10 @@ class _Answer:
             return
         begun = ended = False
 
-        async def watch(message: Message) -> None:
+        def watch(message: Message) -> Awaitable[None]:
             nonlocal begun, ended
             begun, ended = begun or message["type"] == "http.response.start", is_last(message)
-            await send(message)
+            return send(message)
 
         try:
             await self.app(scope, receive, watch)

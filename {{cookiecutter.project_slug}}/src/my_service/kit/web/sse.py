@@ -71,19 +71,20 @@ class EventStream(ProducedResponse[Event | None]):
 
     async def _run_producer(self, exchange: Exchange, emit: Emit[Event | None]) -> object:
         async def beat() -> None:
-            while True:
+            while not ended.is_set():
                 quiet_since = self._last_write
-                await anyio.sleep(max(0, quiet_since + exchange.heartbeat - time.monotonic()))
-                if self._last_write == quiet_since:
+                with anyio.move_on_after(quiet_since + exchange.heartbeat - time.monotonic()):
+                    await ended.wait()
+                if self._last_write == quiet_since and not ended.is_set():
                     self._last_write = time.monotonic()
                     await emit(None)
 
+        # Cancelling the heartbeat leaves a reference cycle that holds the whole request. So it is
+        # asked to end, and in case of a failure `self` drops the producer, which has the body.
+        ended, produce = anyio.Event(), self._produce
+        del self._produce
         async with anyio.create_task_group() as group:
             group.start_soon(beat)
-            # The heartbeat's cancellation leaves a reference cycle that holds `self`. Drop the
-            # producer, or the request's whole body would wait for the garbage collector with it.
-            produce = self._produce
-            del self._produce
             result = await produce(emit)
-            group.cancel_scope.cancel()
+            ended.set()
         return result

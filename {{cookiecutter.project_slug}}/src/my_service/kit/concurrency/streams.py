@@ -27,6 +27,21 @@ log = logging.getLogger(__name__)
 _ITEMS_PER_CHECKPOINT = 256
 
 
+class Change:
+    """Wakes whoever is waiting, to look again. It costs nothing while nobody is."""
+
+    _event: anyio.Event | None = None
+
+    def wait(self) -> Awaitable[None]:
+        self._event = self._event or anyio.Event()
+        return self._event.wait()
+
+    def announce(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+
 class Stream(Generic[T]):
     """The consumer's end. Buffered items come first, then the end or the producer's error."""
 
@@ -38,7 +53,7 @@ class Stream(Generic[T]):
         self._emitted = 0
         self._ended = False
         self._error: Exception | None = None
-        self._changed: anyio.Event | None = None
+        self._changed = Change()
 
     def __aiter__(self) -> Self:
         return self
@@ -59,11 +74,11 @@ class Stream(Generic[T]):
         if self._items or self._ended:
             await checkpoint_if_cancelled()
         while not (self._items or self._ended):
-            await self._wait_for_change()
+            await self._changed.wait()
         if not self._items and self._error is not None:
             error, self._error = self._error, None
             raise error
-        self._announce_change()  # The caller is about to make room.
+        self._changed.announce()  # The caller is about to make room.
         return bool(self._items)
 
     async def _emit(self, item: T) -> None:
@@ -72,9 +87,9 @@ class Stream(Generic[T]):
             await checkpoint()
         while len(self._items) >= self._buffer:
             with self._while_full():
-                await self._wait_for_change()
+                await self._changed.wait()
         self._items.append(item)
-        self._announce_change()
+        self._changed.announce()
 
     async def _run(self, produce: Producer[T]) -> None:
         try:
@@ -85,16 +100,7 @@ class Stream(Generic[T]):
             # which would lose the items that are still buffered.
             self._error = error
         self._ended = True
-        self._announce_change()
-
-    async def _wait_for_change(self) -> None:
-        self._changed = self._changed or anyio.Event()
-        await self._changed.wait()
-
-    def _announce_change(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
+        self._changed.announce()
 
 
 def open_stream(

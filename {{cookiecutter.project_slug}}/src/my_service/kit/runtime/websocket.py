@@ -5,11 +5,13 @@ and tells the app that every close was abnormal.
 """
 
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 from urllib.parse import unquote
 
 import anyio
 import h11
+from anyio.lowlevel import checkpoint
 from starlette.types import ASGIApp, Message, Scope
 from wsproto import ConnectionType, WSConnection, events
 from wsproto.connection import ConnectionState
@@ -17,6 +19,7 @@ from wsproto.utilities import RemoteProtocolError
 
 from ..concurrency.drain import Overloaded
 from ..concurrency.memory import SMALL, Account, current_account
+from ..concurrency.streams import Change
 from ..web.sessions import MAX_MESSAGE_BYTES, TOO_BIG, TRY_LATER
 
 _ABNORMAL = 1006
@@ -55,10 +58,8 @@ class WebSocket:
         self._scope, self._write, self._abort = scope, write, abort
         self._protocol = WSConnection(ConnectionType.SERVER)
         self._writing = anyio.Lock(fast_acquire=True)  # A large frame is written in slices.
-        self._deliver, self._inbox = anyio.create_memory_object_stream[tuple[Message, int]](
-            math.inf
-        )
-        self._unread, self._has_room = 0, anyio.Event()
+        self._inbox: deque[tuple[Message, int]] = deque()
+        self._unread, self._changed = 0, Change()
         self._part, self._with_the_app = bytearray(), 0
         self._account: Account | None = None
         self._ending: Message | None = None
@@ -68,19 +69,18 @@ class WebSocket:
 
     async def serve(self, app: ASGIApp, ping_every: float, patience: float) -> None:
         """Return when the socket can be closed."""
-        with self._deliver, self._inbox:
-            if not await self._read_handshake():
-                return
-            async with anyio.create_task_group() as group:
-                group.start_soon(self._watch_peer, ping_every, patience)
-                try:
-                    await app(self._scope, self._receive, self._send)
-                finally:
-                    self._end(_ABNORMAL)
-                if self._protocol.state is ConnectionState.LOCAL_CLOSING:
-                    with anyio.move_on_after(_CLOSING_TIME):
-                        await self._over.wait()
-                group.cancel_scope.cancel()
+        if not await self._read_handshake():
+            return
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._watch_peer, ping_every, patience)
+            try:
+                await app(self._scope, self._receive, self._send)
+            finally:
+                self._end(_ABNORMAL)
+            if self._protocol.state is ConnectionState.LOCAL_CLOSING:
+                with anyio.move_on_after(_CLOSING_TIME):
+                    await self._over.wait()
+            group.cancel_scope.cancel()
 
     async def _read_handshake(self) -> bool:
         try:
@@ -135,11 +135,11 @@ class WebSocket:
         elif event.message_finished:
             content = {"text": self._part.decode()} if is_text else {"bytes": bytes(self._part)}
             size, self._part = len(self._part) + _BYTES_PER_MESSAGE, bytearray()
-            self._deliver.send_nowait(({"type": "websocket.receive", **content}, size))
+            self._inbox.append(({"type": "websocket.receive", **content}, size))
             self._unread += size
+            self._changed.announce()
             while self._unread > _READ_AHEAD and self._ending is None:
-                self._has_room = anyio.Event()
-                await self._has_room.wait()
+                await self._changed.wait()
 
     def _fits(self) -> bool:
         """Count what has arrived, until the app asks for the message after it."""
@@ -147,6 +147,7 @@ class WebSocket:
             cost = _COPIES * (len(self._part) + self._unread + self._with_the_app)
             if cost < SMALL:
                 self._account.release(self)
+                return True
             try:
                 self._account.hold(self, cost, may_refuse=True)
             except Overloaded:
@@ -160,8 +161,7 @@ class WebSocket:
     def _end(self, code: int, reason: str = "") -> None:
         if self._ending is None:
             self._ending = {"type": "websocket.disconnect", "code": int(code), "reason": reason}
-            self._deliver.close()
-            self._has_room.set()
+            self._changed.announce()
 
     async def _receive(self) -> Message:
         if not self._connected:
@@ -169,12 +169,15 @@ class WebSocket:
             return {"type": "websocket.connect"}
         self._with_the_app = 0
         self._fits()
-        try:
-            message, self._with_the_app = await self._inbox.receive()
-        except anyio.EndOfStream:
-            return self._ending or {}
+        if self._inbox or self._ending:
+            await checkpoint()
+        while not self._inbox:
+            if self._ending is not None:
+                return self._ending
+            await self._changed.wait()
+        message, self._with_the_app = self._inbox.popleft()
         self._unread -= self._with_the_app
-        self._has_room.set()
+        self._changed.announce()
         return message
 
     async def _send(self, message: Message) -> None:

@@ -68,13 +68,8 @@ class Connection:
         return not watch.poll(0)
 
     async def close(self) -> None:
-        await close_now(self.stream)
-
-
-async def close_now(stream: ByteStream) -> None:
-    """It never waits, and a cancellation does not keep it from closing."""
-    with anyio.move_on_after(0, shield=True):
-        await stream.aclose()
+        """It never waits, so a cancellation does not keep it from closing."""
+        await self.stream.aclose()
 
 
 class PeerClosed(Exception):

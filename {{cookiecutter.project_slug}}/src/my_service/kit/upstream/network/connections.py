@@ -10,7 +10,7 @@ import httpx
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
-from .connection import BROKEN, Connection, PeerClosed, cause_of, close_now, limited
+from .connection import BROKEN, Connection, PeerClosed, cause_of, limited
 from .dial import Dialer
 from .environment import Proxies, default_tls
 from .receiving import Incoming
@@ -96,10 +96,10 @@ class Connections(httpx.AsyncBaseTransport):
                 await _open_tunnel(Connection(stream), origin, proxy)
             return Connection(await _start_tls(stream, tls_name or origin.host, self.tls))
         except (*BROKEN, anyio.EndOfStream, PeerClosed) as error:
-            await close_now(stream)
+            await stream.aclose()
             raise httpx.ConnectError(cause_of(error)) from None
         except BaseException:
-            await close_now(stream)  # noqa: ASYNC102 (it has its own shield)
+            await stream.aclose()  # noqa: ASYNC102 (it never waits)
             raise
 
     async def _take_idle(self, key: _Key) -> Connection | None:

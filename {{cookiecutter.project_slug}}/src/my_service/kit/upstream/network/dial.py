@@ -11,10 +11,9 @@ from contextlib import suppress
 from itertools import chain, zip_longest
 
 import anyio
-from anyio.abc import SocketStream
 from anyio.lowlevel import EventLoopToken, current_token
 
-from .connection import close_now
+from .tcp import TcpStream
 
 # An address that stays silent gets this head start before the next one is tried too (RFC 8305).
 _HEAD_START = 0.25
@@ -24,7 +23,7 @@ class Dialer:
     def __init__(self) -> None:
         self._lookups: dict[str, _Lookup] = {}
 
-    async def connect(self, host: str, port: int) -> SocketStream:
+    async def connect(self, host: str, port: int) -> TcpStream:
         """Raises `OSError` if the name is unknown, or none of its addresses answers."""
         try:
             ipaddress.ip_address(host)
@@ -74,16 +73,16 @@ def _alternating(found: list[tuple[socket.AddressFamily, str]]) -> list[str]:
     return [address for address in chain(*zip_longest(*by_family.values())) if address]
 
 
-async def _connect_to_any(addresses: list[str], port: int) -> SocketStream:
-    connected: list[SocketStream] = []
+async def _connect_to_any(addresses: list[str], port: int) -> TcpStream:
+    connected: list[TcpStream] = []
     failures: list[str] = []
 
     async def connect(address: str, failed: anyio.Event) -> None:
         try:
-            connected.append(await anyio.connect_tcp(address, port))
+            connected.append(await TcpStream.connect(address, port))
             group.cancel_scope.cancel()
         except OSError as error:
-            failures.append(f"{address}: {error.__cause__ or error}")
+            failures.append(f"{address}: {error}")
             failed.set()
 
     try:
@@ -98,4 +97,4 @@ async def _connect_to_any(addresses: list[str], port: int) -> SocketStream:
         return connected.pop()
     finally:
         for surplus in connected:
-            await close_now(surplus)  # noqa: ASYNC102 (it has its own shield)
+            await surplus.aclose()  # noqa: ASYNC102 (it never waits)

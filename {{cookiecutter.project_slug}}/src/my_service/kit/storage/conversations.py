@@ -199,7 +199,7 @@ def _store_replies(
     if not _is_answered(earlier):
         text = dumps(with_earlier_calls(earlier, replies))
         connection.execute(_ANSWER, turn | {"replies": text})
-        connection.execute(_GROW, {"key": identifier, "added": len(text) - len(before)})
+        connection.execute(_GROW, {"key": identifier, "added": size_of(text) - size_of(before)})
 
 
 def held_by_requests(connection: sa.Connection) -> list[sa.Row[str, str, str]]:

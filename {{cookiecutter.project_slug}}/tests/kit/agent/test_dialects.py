@@ -8,6 +8,7 @@ from hypothesis import given, settings, strategies
 
 from my_service.demo.model import delta, frame
 from my_service.kit.agent.contract import Turn, Usage
+from my_service.kit.agent.deltas import Assembler
 from my_service.kit.agent.model import Model
 from my_service.kit.agent.models.chat_api import ChatApi
 from my_service.kit.agent.models.history import mended
@@ -279,3 +280,14 @@ def test_every_result_finds_its_call_however_the_ids_and_the_order_are():
     assert objection_to(sent) is None
     assert [each["content"] for each in sent if each["role"] == "tool"] == [*"12345"]
     assert sent[0] == {"role": "user", "content": "Ann_Lee:\n\na\n\nb"}
+
+
+def test_text_that_arrives_together_is_one_event_of_each_kind_in_order():
+    assembler, events = Assembler(), []
+    for each in [{"reasoning": "a"}, {"reasoning": "b"}, *[{"content": "c" * 3000}] * 3]:
+        assembler.feed(json.dumps({"choices": [{"delta": each}]}).encode(), events)
+    assert [(name, data["text"]) for name, data in events] == [
+        ("reasoning", "ab"),
+        ("token", "c" * 6000),
+        ("token", "c" * 3000),
+    ]

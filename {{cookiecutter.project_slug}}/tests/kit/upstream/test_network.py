@@ -13,6 +13,7 @@ import trustme
 from my_service.demo.server import PracticeUpstream
 from my_service.kit import Policy, UpstreamError, open_upstream
 from my_service.kit.upstream.network.environment import Proxies
+from my_service.kit.upstream.network.tcp import TcpStream
 
 from ..support.upstream import quick_source
 from ..support.waiting import takes
@@ -235,3 +236,30 @@ async def test_errors_are_of_httpxs_kind_for_their_phase(opened):
             await client.post("/a", content=stalls(), timeout=0.3)
         with pytest.raises(httpx.ConnectError):
             await client.get("http://shop.invalid:99999")
+
+
+async def test_a_call_that_stops_half_way_closes_the_generator_of_its_body(opened):
+    async def endless():
+        while True:
+            yield b"x" * 100_000
+
+    body = endless()
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        async with opened() as client:
+            url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+            with pytest.raises(httpx.WriteTimeout):
+                await client.post(url, content=body, timeout=0.2)
+    assert body.ag_frame is None
+
+
+async def test_a_peer_that_never_makes_us_wait_cannot_keep_a_cancellation_off():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        theirs.setblocking(False)
+        stream = TcpStream(ours)
+        with anyio.move_on_after(0.01) as scope:
+            for _ in range(1_000_000):
+                theirs.send(b"x")
+                await stream.receive()
+    assert scope.cancelled_caught

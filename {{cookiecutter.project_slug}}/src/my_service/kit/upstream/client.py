@@ -2,9 +2,9 @@
 
 import ssl
 from base64 import b64encode
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 import anyio
 import httpx
@@ -17,6 +17,7 @@ from .inflate import ACCEPT_ENCODING
 from .network.connections import open_connections
 from .policy import Policy
 from .reply import Reply
+from .streamed import GeneratedBody
 from .transport import REPEATABLE, TIDY_EVERY, PolicyTransport, Read, sending
 from .urls import extend
 
@@ -169,6 +170,8 @@ class Upstream(httpx.AsyncClient):
         if self.url.query and httpx.URL(url).is_relative_url:
             query = b"&".join(filter(None, (self.url.query, request.url.query)))
             request.url = request.url.copy_with(query=query)
+        if isinstance(content := options.get("content"), AsyncGenerator):
+            request.stream = GeneratedBody(cast(httpx.AsyncByteStream, request.stream), content)
         return request
 
     async def send(

@@ -1,7 +1,8 @@
-"""The response of `stream()`: httpx's own, with a limit wherever that collects bytes."""
+"""Streamed bodies: httpx's own, but they close their generators, and collect within a limit."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar, cast
 
@@ -14,6 +15,19 @@ T = TypeVar("T")
 
 ATTEMPT = "attempt"
 """The extension that holds a streamed response's attempt."""
+
+
+@dataclass
+class GeneratedBody(httpx.AsyncByteStream):
+    """If a call stops half-way, httpx leaves the generator of its body open, with all it holds."""
+
+    stream: httpx.AsyncByteStream
+    generator: AsyncGenerator[bytes]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async with aclosing(self.generator), _closing(aiter(self.stream)) as pieces:
+            async for piece in pieces:
+                yield piece
 
 
 class StreamedResponse(httpx.Response):

@@ -13,9 +13,14 @@ r, e = runs.c, run_events.c
 
 OPEN_STATUSES = ("queued", "running", "waiting")
 _PAGE = 500
-_PROGRESS = sa.select(r.id, r.status, r.last_event).where(
-    r.id.in_(sa.bindparam("ids", expanding=True))
-)
+_PROGRESS = {
+    dialect: sa.select(r.id, r.status, r.last_event).where(among)
+    for dialect, among in [
+        ("sqlite", r.id.in_(sa.bindparam("ids", expanding=True))),
+        # psycopg takes far longer over a thousand parameters than over one array.
+        ("postgresql", r.id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.String)))),
+    ]
+}
 _OWNED = sa.select(r.status, r.last_event, r.conversation_id).where(
     r.id == sa.bindparam("run"), r.owner == sa.bindparam("who")
 )
@@ -78,7 +83,7 @@ def page(
 
 
 def progress_of(connection: sa.Connection, identifiers: Collection[str]) -> dict[str, Progress]:
-    rows = connection.execute(_PROGRESS, {"ids": identifiers})
+    rows = connection.execute(_PROGRESS[connection.dialect.name], {"ids": list(identifiers)})
     return {identifier: Progress(status, last) for identifier, status, last in rows}
 
 

@@ -165,8 +165,7 @@ async def open_engine(
     @DBOS.workflow(name="run", max_recovery_attempts=_RECOVERIES)
     async def run(workflow: str) -> None:
         await runner.execute(workflow)
-        if len(runner.executing) + 1 >= concurrency:  # Another may be waiting for this slot.
-            asyncio.get_running_loop().call_later(_SLOT_IS_FREE_AFTER, wake)
+        asyncio.get_running_loop().call_later(_SLOT_IS_FREE_AFTER, wake)
 
     DBOS(config=config)
     try:

@@ -31,7 +31,7 @@ class Backlog(NamedTuple):
     own: int = 0
     others: int = 0
     next_place: int = 1
-    """Behind its own runs, and behind no more of another caller's than it has itself."""
+    """One past its own last run, or past the front of the queue. So callers take turns."""
 
 
 Enqueue = Callable[[sa.Connection, str, Backlog], object]

@@ -157,6 +157,24 @@ async def test_writes_wait_for_room_and_one_at_a_time_goes_on_without():
     assert (shared.used, shared.overdrawn) == (0, [])
 
 
+@pytest.mark.anyio
+async def test_work_that_went_on_without_room_and_then_idles_holds_nobody_up():
+    async def write(_):
+        with Account(shared, "other", bool):
+            await wait_to_hold(10 * MB)
+            await anyio.sleep(0.01)
+            await wait_to_hold(20 * MB)
+
+    shared = Memory(100 * MB, "memory")
+    with Account(shared, "a session", bool) as idle:
+        shared.add("a crowd", 100 * MB)
+        await wait_to_hold(MB)
+        shared.add("a crowd", -100 * MB)
+        assert shared.overdrawn == [idle]
+        with anyio.fail_after(10):
+            await fan_out(write, range(10), limit=10)
+
+
 def with_few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
 

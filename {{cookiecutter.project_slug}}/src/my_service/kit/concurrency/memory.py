@@ -18,7 +18,7 @@ from .shares import Shares
 
 SMALL = 32 * 1024
 """Anything below this is part of what each request costs, which their number limits."""
-_POLL = 0.05
+_POLL, _TURN = 0.05, 0.25
 
 _account: ContextVar["Account | None"] = ContextVar("account", default=None)
 
@@ -26,7 +26,8 @@ _account: ContextVar["Account | None"] = ContextVar("account", default=None)
 @dataclass
 class Memory(Shares):
     overdrawn: list["Account"] = field(default_factory=list)
-    """The one piece of work that may go on without room, and then any parts of it that do."""
+    """The work that has gone on without room. It is the last one's turn."""
+    last_overdrawn: float = 0
 
 
 class Account:
@@ -40,6 +41,7 @@ class Account:
         self._costs: dict[object, int] | None = {}
         self._asked = self._held = 0
         self._part_of: tuple[Account, ...] = ()
+        self._overdrafts: dict[object, int] = {}
 
     def __enter__(self) -> Self:
         self._token = _account.set(self)
@@ -65,6 +67,7 @@ class Account:
             self.memory.check(self.caller, more, growing=self._held)
         self.memory.add(self.caller, more)
         self._costs[purpose], self._asked, self._held = cost, asked, self._held + more
+        self._overdrafts.pop(purpose, None)
 
     async def wait_to_hold(self, purpose: object, cost: int, *, is_a_write: bool) -> None:
         while True:
@@ -73,22 +76,38 @@ class Account:
             except Overloaded:
                 if not is_a_write and self._may_refuse():
                     raise
-            if self._overdraw():
+            if self._overdraw(purpose, cost):
                 return
             with paused_call_timeouts():
                 await anyio.sleep(_POLL)
 
-    def _overdraw(self) -> bool:
+    def _overdraw(self, purpose: object, cost: int) -> bool:
         """Those who wait may hold all that there is, so one at a time goes on without room.
 
         What it takes is not counted, or one caller's work would use up the others' shares.
         """
-        overdrawn = self.memory.overdrawn
-        if self not in overdrawn and (not overdrawn or overdrawn[-1] in self._part_of):
-            overdrawn.append(self)
-        return self in overdrawn
+        if self not in self.memory.overdrawn:
+            if not self._is_next():
+                return False
+            self.memory.overdrawn.append(self)
+        if cost > self._overdrafts.get(purpose, 0):
+            self.memory.last_overdrawn = anyio.current_time()
+        self._overdrafts[purpose] = cost
+        return True
+
+    def _is_next(self) -> bool:
+        """The last one may live for hours, so its turn also ends once it has stopped growing.
+
+        That takes four times as long for each quarter of the limit that is overdrawn.
+        """
+        memory = self.memory
+        if not memory.overdrawn or memory.overdrawn[-1] in self._part_of:
+            return True
+        quarters = 4 * sum(sum(a._overdrafts.values()) for a in memory.overdrawn) / memory.size
+        return bool(anyio.current_time() - memory.last_overdrawn > _TURN * 4 ** min(quarters, 5))
 
     def release(self, purpose: object) -> None:
+        self._overdrafts.pop(purpose, None)
         if self._costs and (cost := self._costs.pop(purpose, 0)):
             self._asked -= cost
             kept = min(self._asked, self._held)

@@ -101,7 +101,9 @@ class Search(Load):
 class Chat(Load):
     def __init__(self, session: aiohttp.ClientSession, url: str, work: Work) -> None:
         super().__init__(session, url, work)
-        history = [{"role": "user", "content": "lorem ipsum " * 80}] * (work.size // 1000)
+        prose = 'Lorem ipsum dolor sit amet, "consectetur" elit.\n' * 19
+        turn = [{"role": role, "content": prose} for role in ("user", "assistant")]
+        history = turn * (work.size // 2000)
         tool = "mcp__search" if work.mcp else "search"
         order = f"order: {work.tokens} {work.pause} {work.tools} {tool}"
         self.body = {"messages": [*history, {"role": "user", "content": order}]}

@@ -4,6 +4,7 @@ Eight megabytes of `[[],[],...]` become hundreds of megabytes of objects, and th
 event loop while it builds them. These are a few passes in C over each piece.
 """
 
+import re
 from array import array
 from itertools import accumulate
 
@@ -12,7 +13,7 @@ from ..problems import Problem
 MAX_DEPTH = 128
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes, 1 and -1.
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-_WIDE = (b"\xf0", b"\\ud8", b"\\uD8")
+_ESCAPED_EMOJI = re.compile(rb"\\u[dD]8")
 
 
 def is_json(content_type: bytes) -> bool:
@@ -29,10 +30,13 @@ class Shape:
 
     def feed(self, piece: bytes) -> None:
         """Raises a 413."""
-        self.is_wide = self.is_wide or any(each in piece for each in _WIDE)
+        # A search for one byte is many times quicker than any other, so it comes first.
+        has_escapes = b"\\" in piece
+        if b"\xf0" in piece or (has_escapes and _ESCAPED_EMOJI.search(piece)):
+            self.is_wide = True
         # Python's parser takes UTF-16 and UTF-32 too. Their strings cannot be found byte by byte.
         self._is_utf_16 = self._is_utf_16 or 0 in piece
-        structure = piece if self._is_utf_16 else self._without_strings(piece)
+        structure = piece if self._is_utf_16 else self._without_strings(piece, has_escapes)
         steps = structure.translate(_STEPS, _NOT_BRACKETS)
         opened = steps.count(1)
         self.values += opened + structure.count(b",")
@@ -43,12 +47,13 @@ class Shape:
             raise _refusal(f"is nested more than {limit} deep")
         self._depth += 2 * opened - len(steps)
 
-    def _without_strings(self, piece: bytes) -> bytes:
+    def _without_strings(self, piece: bytes, has_escapes: bool) -> bytes:
         if self._after_backslash:
             piece = piece[1:]
-        piece = piece.replace(b"\\\\", b"")
+        if has_escapes:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._after_backslash = piece.endswith(b"\\")
-        parts = piece.replace(b'\\"', b"").split(b'"')
+        parts = piece.split(b'"')
         outside = parts[self._in_string :: 2]
         self._in_string ^= len(parts) % 2 == 0
         return b"".join(outside)

@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Callable
 
+import anyio
 from starlette.types import Message, Receive
 
-from ..concurrency.streams import Change
 from ..problems import Problem
 
 # A disconnect can be seen only after the bytes that came before it. So a body of an ordinary size
@@ -29,12 +29,12 @@ class Upload:
         self._receive = receive
         self._pieces: deque[bytes] | None = deque()
         self._held, self._size, self._paced = 0, 0, True
-        self._changed = Change()
+        self._changed: anyio.Event | None = None
 
     def open(self) -> None:
         """Let the listener start. That is also what sends a waiting client its 100 Continue."""
         self.is_open = True
-        self._changed.announce()
+        self._announce_change()
 
     async def listen(self, on_disconnect: Callable[[], object]) -> None:
         """Be the only reader of the server's `receive`, until the request's end.
@@ -43,10 +43,10 @@ class Upload:
         long as any of the body is unread.
         """
         while not self.is_open:
-            await self._changed.wait()
+            await self._wait_for_change()
         while self._keep(await self._receive()):
             while self._is_far_ahead():
-                await self._changed.wait()
+                await self._wait_for_change()
         on_disconnect()
         if not self.complete:
             self.discard()
@@ -65,7 +65,7 @@ class Upload:
             self._held, self._size = self._held + len(piece), self._size + len(piece)
             self._check(piece, self._size)
         self.complete = self.complete or not message.get("more_body")
-        self._changed.announce()
+        self._announce_change()
         return True
 
     def _check(self, piece: bytes, size: int) -> None:
@@ -92,12 +92,12 @@ class Upload:
         self.is_being_read = True
         self.open()
         while self._pieces is not None and not (self._pieces or self.complete):
-            await self._changed.wait()
+            await self._wait_for_change()
         if self._pieces is None:
             return None
         piece = self._pieces.popleft() if self._pieces else b""
         self._held -= len(piece)
-        self._changed.announce()
+        self._announce_change()
         return piece
 
     @property
@@ -107,11 +107,20 @@ class Upload:
     def discard(self) -> None:
         """Keep none of the body. The listener still reads what is left of it."""
         self._pieces, self._held = None, 0
-        self._changed.announce()
+        self._announce_change()
 
     async def wait_for_end(self, gone: Callable[[], bool]) -> None:
         while not (self.complete or gone()):
-            await self._changed.wait()
+            await self._wait_for_change()
+
+    async def _wait_for_change(self) -> None:
+        self._changed = self._changed or anyio.Event()
+        await self._changed.wait()
+
+    def _announce_change(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
 
 
 def too_large(max_bytes: float) -> Problem:

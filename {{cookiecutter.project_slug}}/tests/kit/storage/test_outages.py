@@ -75,7 +75,8 @@ def test_a_thousand_cancelled_requests_leave_nothing_behind(start, database_url)
     with locked(database_url):
         for _ in range(20):
             clients = [service.connect(request) for _ in range(50)]
-            service.get("/healthz")
+            with service.connect(raw_request("/healthz")) as last:  # It is accepted after them.
+                last.recv(12)
             for client in clients:
                 client.close()
         eventually(lambda: service.metric("app_requests_in_flight") == 0)
@@ -84,6 +85,7 @@ def test_a_thousand_cancelled_requests_leave_nothing_behind(start, database_url)
             waiting = f"{mine} AND state <> 'idle' AND query LIKE 'UPDATE conversations%'"
             eventually(lambda: scalar(database_url, waiting) == 0, 5)
             assert scalar(database_url, mine) <= 18  # Two pools of 8, and this test's two.
+    assert service.metric("app_requests_total", route="/v1/chat") == 1000
     assert service.metric("app_requests_total", outcome="client_left") > 500
     eventually(lambda: ending(service.post("/v1/chat", json=body("Hi", conversation))) == "done")
     eventually(lambda: service.metric("app_pool_in_use", upstream="database") == 0)

@@ -18,6 +18,8 @@ from ..support.waiting import eventually
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", "600"))
 CLIENTS = 24
+# The clients share this process with the upstream's threads, and may be held up for a second.
+SEND_TIMEOUT = 3
 OUTCOMES = {"done", "call_timeout", "budget_exceeded", "upstream_error", "overloaded"}
 FAULTS = {
     "fine": quick_source,
@@ -66,7 +68,9 @@ async def one_request(service, session, seed):
     if behaviour != "stays":
         request = raw_request(path, body)
         with await asyncio.to_thread(service.connect, request, 4096):
-            await asyncio.sleep(1 if behaviour == "stalls" else generator.uniform(0, 0.05))
+            await asyncio.sleep(
+                SEND_TIMEOUT + 1 if behaviour == "stalls" else generator.uniform(0, 0.05)
+            )
         return behaviour
     async with session.request("POST" if body else "GET", service.url + path, json=body) as reply:
         text = await reply.text()
@@ -90,8 +94,8 @@ async def run(service, seeds, outcomes):
 def test_nothing_is_left_behind(serve, upstream):
     upstream.scripts = dict.fromkeys(upstream.scripts, source)
     upstream.scripts[model.PATH] = scripted_model  # [agent]
-    limits = {"call_timeout": 1, "request_budget": 1.5, "send_timeout": 0.5, "max_requests": 22}
-    service, outcomes, memory = serve(**limits), Counter(), []
+    limits = {"call_timeout": 1, "request_budget": 1.5, "max_requests": 22}
+    service, outcomes, memory = serve(**limits, send_timeout=SEND_TIMEOUT), Counter(), []
 
     def resources():
         # Sockets and pipes. Files are left out, because a pool may open its own on first use.

@@ -57,7 +57,9 @@ def keep_requests_connections_busy():
 
     @router.get("/slow")
     async def slow(store: Store):
-        await store.database.run(lambda connection: time.sleep(0.15))
+        # The queue must outlast the drill, and PostgreSQL takes eight at a time.
+        seconds = 0.15 if store.settings.database_url.startswith("sqlite") else 0.5
+        await store.database.run(lambda connection: time.sleep(seconds))
 
     @router.get("/blocking")
     def blocking():
@@ -70,7 +72,7 @@ def keep_requests_connections_busy():
 
 def test_requests_cannot_starve_the_heartbeat_or_a_run(start, database_url, upstream):
     upstream.scripts[model.PATH] = lambda call: (call.pause(0.3), say_ok(call))
-    service = start(keep_requests_connections_busy, database_timeout=10, replica_timeout=1)
+    service = start(keep_requests_connections_busy, database_timeout=60, replica_timeout=1)
     start_run(service)
     with ExitStack() as held:
         for path in ["/blocking"] * 50 + ["/slow"] * 850:

@@ -274,7 +274,8 @@ class Connection(H11Protocol):
     async def _write(self, data: bytes) -> None:
         memory.hold(3 * len(data), "reply", may_refuse=False)
         rest, is_first = memoryview(data), True
-        while (rest := self._offer(rest)) or not data:
+        only_waits = not data  # For what `_write_at_once` has left in the buffer.
+        while (rest := self._offer(rest)) or (only_waits and is_first):
             # Each slice gets a fresh send timeout, unless the request is cancelled. Then the slices
             # that are left share one, so that a slow client cannot hold up shutdown.
             if is_first or time_left() > 0:
@@ -289,8 +290,6 @@ class Connection(H11Protocol):
                 raise
             if self._closed:
                 return
-            if not rest:
-                break
         self.stalled_since = math.inf
         memory.release("reply")
 

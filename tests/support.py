@@ -22,7 +22,7 @@ ENV = {
     for name, value in os.environ.items()
     if not name.startswith(("APP_", "PYTEST_", "MAKE", "PYTHONPATH", "VIRTUAL_ENV", "UV_PROJECT"))
 }
-# Many images set this. Each of some thousand processes would then compile all that it imports.
+# Let child processes keep bytecode, or each one compiles every library that it imports again.
 ENV.pop("PYTHONDONTWRITEBYTECODE", None)
 # mypy checks each file's hash, so projects can share the work of reading the libraries.
 ENV["MYPY_CACHE_DIR"] = str(ROOT / ".cache/mypy" / os.environ.get("PYTEST_XDIST_WORKER", "main"))

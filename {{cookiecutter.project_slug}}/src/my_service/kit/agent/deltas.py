@@ -22,7 +22,7 @@ _FINISH_REASONS = {
     **dict.fromkeys(["length", "max_tokens"], "length"),
     "content_filter": "content_filter",
 }
-_JOIN_UP_TO = 4096
+_JOIN_UP_TO = 4096  # Characters in one event. Each join copies the text so far.
 CUT_OFF = ("length", "content_filter")
 
 

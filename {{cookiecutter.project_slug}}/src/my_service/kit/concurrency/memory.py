@@ -18,7 +18,8 @@ from .shares import Shares
 
 SMALL = 32 * 1024
 """Anything below this is part of what each request costs, which their number limits."""
-_POLL, _TURN = 0.05, 0.25
+_POLL = 0.05
+_TURN = 0.25  # The least time that overdrawn work may be idle before the next goes on too.
 
 _account: ContextVar["Account | None"] = ContextVar("account", default=None)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from .drain import Overloaded
 
 RATIO = 9
+"""For requests and runs: how many times what it leaves free a caller may hold."""
 
 
 def is_within_share(held: float, wanted: float, free: float, ratio: float) -> bool:

@@ -169,7 +169,8 @@ class Connection(H11Protocol):
 
     async def _create_stream(self, request: h11.Request) -> None:
         headers = dict(request.headers)
-        # hypercorn queues ten pieces of a body, and then waits. Such a body has fewer.
+        # hypercorn blocks once ten pieces of a body are unread. A small body cannot fill that
+        # queue, so it needs no task to keep reading it.
         is_small = int(headers.get(b"content-length", 0)) <= SLICE
         self._has_a_small_body = is_small and b"transfer-encoding" not in headers
         if headers.get(b"upgrade", b"").lower() != b"websocket" or request.method != b"GET":

@@ -18,7 +18,8 @@ def tune_the_heap() -> None:
     # Young collections find little but live requests, so wait for more objects than a hundred
     # requests have. The smaller multipliers keep the older collections from becoming rare too.
     gc.set_threshold(50_000, 1, 1)
-    # Or glibc gives back the memory of each large body, and the next one waits for new pages.
+    # Have glibc keep freed blocks of up to 8 MB. By default it returns each large body's memory to
+    # the system, and the next body pays for new pages.
     if (set_option := getattr(_LIBC, "mallopt", None)) is not None:
         set_option(_M_MMAP_THRESHOLD, _WORTH_A_SWEEP // 2)
         set_option(_M_TRIM_THRESHOLD, _WORTH_A_SWEEP)

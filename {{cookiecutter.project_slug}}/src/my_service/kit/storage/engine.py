@@ -30,7 +30,7 @@ _VERSION = "1"
 _RECOVERIES = 50
 _SLOT_IS_FREE_AFTER = 0.02  # DBOS first records that the workflow has ended.
 _LAUNCH_LOCK = 0xDB05
-# Some of DBOS's messages have one pasted in. The line after it names the cause.
+# Some of DBOS's log messages hold a traceback. Its frames are cut, and the error's line is kept.
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(?: .*\n)*")
 _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 

@@ -15,7 +15,8 @@ _AHEAD_OF_A_BUSY_APP = 8 * 1024 * 1024
 _AHEAD_OF_A_READER = 256 * 1024
 
 BODY_HAS_COME = "body.has_come"
-"""An ASGI extension of our own server: `receive` has all of the body, and it need not be read."""
+"""An ASGI extension of our own server: the whole body is waiting in `receive`, and the server
+will not block if it stays unread."""
 
 
 class Upload:
@@ -113,6 +114,7 @@ class Upload:
         while not (self.complete or gone()):
             await self._wait_for_change()
 
+    # The same as `streams.Change`, which apps that copy only `protect` do not have.
     async def _wait_for_change(self) -> None:
         self._changed = self._changed or anyio.Event()
         await self._changed.wait()

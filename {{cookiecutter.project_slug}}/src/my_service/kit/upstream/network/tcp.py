@@ -50,7 +50,7 @@ class TcpStream(ByteStream):
                 await anyio.wait_writable(self._socket.fileno())
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
-        if self._has_just_sent and self._socket.fileno() >= 0:  # The answer cannot be here yet.
+        if self._has_just_sent and self._socket.fileno() >= 0:  # Too soon for an answer.
             self._has_just_sent = False
             await anyio.wait_readable(self._socket.fileno())
         elif self._is_others_turn():

@@ -134,8 +134,9 @@ def test_runs_with_huge_answers_take_turns_and_leave_room_for_others(serve, upst
     greedy, other = ({"headers": {"authorization": f"Bearer {k}"}} for k in ("greedy", "other"))
     for _ in range(32):
         start_run(service, "Flood", **greedy)
-    peak = 0
+    peak, deadline = 0, time.monotonic() + 100
     while len(service.lines("run")) < 32:
+        assert time.monotonic() < deadline, "the runs are waiting for each other"
         assert service.post("/v1/chat", json=body("x" * 100_000), **other).status_code == 200
         peak = max(peak, service.process.memory_info().rss)
         time.sleep(0.05)

@@ -158,6 +158,8 @@ async def open_engine(
     concurrency = settings.run_concurrency
 
     def wake() -> None:
+        if runner.drain.draining:  # A timer may call this after DBOS has been closed below.
+            return
         DBOS.wake_queue(_QUEUE)
         if settings.has_several_callers:
             DBOS.wake_queue(_SPARE_QUEUE)

@@ -126,3 +126,12 @@ def test_the_budget_wins_when_both_are_due_and_only_one_timer_has_fired(backend)
 
     with pytest.raises(BudgetExceeded):
         anyio.run(main, backend=backend)
+
+
+def test_time_left_works_in_a_thread(backend):
+    async def main():
+        assert await anyio.to_thread.run_sync(time_left) == math.inf
+        with budget(60, "job"), call_timeout(30, "call"):
+            assert 20 < await anyio.to_thread.run_sync(time_left) <= 30
+
+    anyio.run(main, backend=backend)

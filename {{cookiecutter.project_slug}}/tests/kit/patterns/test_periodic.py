@@ -23,7 +23,7 @@ async def test_a_round_that_fails_or_hangs_is_logged_and_the_next_one_runs(caplo
         await anyio.sleep_forever()
 
     with anyio.CancelScope() as scope:
-        await every(0.05, job)
+        await every(0.05, job, timeout=0.05)
     assert [type(each.exc_info[1]).__name__ for each in caplog.records] == [
         "KeyError",
         "CallTimeout",
@@ -70,3 +70,15 @@ async def test_a_plain_function_runs_in_a_thread():
         stop = partial(anyio.from_thread.run_sync, scope.cancel)
         await every(5, lambda: (threads.append(threading.current_thread()), stop()))
     assert threads != [threading.current_thread()]
+
+
+async def test_a_round_may_take_longer_than_the_period(caplog):
+    with anyio.CancelScope() as scope:
+
+        async def job():
+            await anyio.sleep(0.05)
+            scope.cancel()
+
+        scope.deadline = anyio.current_time() + 5
+        await every(0.01, job)
+    assert not caplog.records

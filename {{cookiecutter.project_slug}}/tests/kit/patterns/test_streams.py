@@ -1,7 +1,9 @@
+import time
+
 import anyio
 import pytest
 
-from my_service.kit.concurrency.deadlines import CallTimeout, call_timeout
+from my_service.kit.concurrency.deadlines import BudgetExceeded, CallTimeout, budget, call_timeout
 from my_service.kit.concurrency.streams import open_stream
 
 pytestmark = pytest.mark.anyio
@@ -74,3 +76,22 @@ async def test_an_error_that_nobody_read_is_logged(caplog):
     async with open_stream(produce, buffer=1):
         await anyio.wait_all_tasks_blocked()
     assert "unread" in caplog.text
+
+
+async def test_a_producer_that_only_computes_is_read_as_it_goes_and_is_stopped():
+    made, made_before_the_first = [], []
+
+    async def produce(emit):
+        for number in range(300):
+            until = time.monotonic() + 0.01
+            while time.monotonic() < until:
+                pass
+            made.append(number)
+            await emit(number)
+
+    with pytest.raises(BudgetExceeded), budget(0.2, "job"):
+        async with open_stream(produce, buffer=1000) as items:
+            async for _ in items:
+                made_before_the_first.append(len(made))
+    assert made_before_the_first[0] <= 4
+    assert len(made) <= 25

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from ..concurrency.deadlines import CallTimeout, call_timeout, stop_if_late
 from ..concurrency.finishing import run_to_end
+from ..concurrency.grace import stop_if_cancelled
 from ..concurrency.memory import current_account
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..problems import report
@@ -61,6 +62,7 @@ class Toolbox:
         A tool that is not repeatable runs at most once, and cancelling this waits for it to end.
         Raises `RepeatRefused` if running it might repeat what an earlier attempt did.
         """
+        await stop_if_cancelled()
         with current_errand().calling(call):
             if current_errand().is_approved(call):
                 await self._wait_until_usable(call)

@@ -1,4 +1,4 @@
-"""Cleanup that runs although the task is cancelled, and cannot hang it."""
+"""Cleanup that needs more than the grace, or runs where there is none, and cannot hang its task."""
 
 import logging
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 import anyio
 
 from .arguments import check_duration
+from .grace import cancel_once
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +15,10 @@ log = logging.getLogger(__name__)
 def bounded_cleanup(seconds: float, name: str) -> AbstractContextManager[None]:
     """Let the block's awaits run although the task is cancelled. Use it in `finally`.
 
-    After `seconds` the block is abandoned with a warning. An error in it is logged and not raised,
+    Under the kit's own scopes, ordinary cleanup does not need it. It is for cleanup that may take
+    longer than the grace, for plain anyio scopes, and for trio.
+
+    After `seconds` the block is cancelled with a warning. An error in it is logged and not raised,
     so the caller still sees the error or cancellation that led here. For a step that must not stop
     half-way, use `run_to_end`. No shield outlasts a crash.
     """
@@ -24,8 +28,9 @@ def bounded_cleanup(seconds: float, name: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def _bounded(seconds: float, name: str) -> Iterator[None]:
+    scope = anyio.move_on_after(seconds, shield=True)
     try:
-        with anyio.move_on_after(seconds, shield=True) as scope:
+        with cancel_once(scope):
             yield
     except Exception:
         log.exception("cleanup of %s failed", name)

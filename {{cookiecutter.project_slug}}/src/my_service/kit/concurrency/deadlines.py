@@ -6,7 +6,7 @@ inner one also eats the outer one. Here each has its own type and says which dea
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import lru_cache
@@ -16,6 +16,7 @@ from typing import Self
 import anyio
 
 from .arguments import check_duration
+from .grace import cancel_once, time_left_in_a_thread
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Deadline:
     def __enter__(self) -> Self:
         due = anyio.current_time() + self._seconds if self._due is None else self._due
         self._scope = anyio.CancelScope(deadline=due)
-        self._scope.__enter__()
+        self._block = cancel_once(self._scope).__enter__()
         self._open = True
         self._outer = _enclosing.get()
         _enclosing.set((*self._outer, self))
@@ -78,7 +79,7 @@ class Deadline:
             for outer in self._outer:
                 if outer._scope.deadline <= anyio.current_time():
                     outer._scope.cancel()
-        self._scope.__exit__(kind, error, traceback)
+        self._block.__exit__(kind, error, traceback)
         if self._scope.cancelled_caught:
             raise self._error(self._name, self._seconds) from error
 
@@ -86,6 +87,11 @@ class Deadline:
     def expired(self) -> bool:
         """After the block: whether it was this deadline that ended it."""
         return self._scope.cancelled_caught
+
+    @property
+    def due(self) -> float:
+        """When its time is up, on the event loop's clock."""
+        return self._scope.deadline
 
     def restart(self) -> None:
         """Start the clock again, which makes this an idle timeout. It may run 2% long."""
@@ -114,11 +120,13 @@ class Deadline:
 def budget(seconds: float, name: str) -> Deadline:
     """Bound a whole job: `with budget(30, "the import"):`.
 
-    After `seconds` the block is cancelled at its next `await`, and the `with` raises
-    `BudgetExceeded`, whose message uses `name`. Code that never awaits, and a thread that never
-    checks, are not stopped. Budgets and timeouts nest: the earliest deadline wins, and only its own
-    `with` raises. So an inner budget can shorten an outer one, but never extend it. One that is
-    longer than the whole of an outer one logs a warning, once.
+    After `seconds` the block is cancelled at its next `await`. Its cleanup may go on awaiting for a
+    grace of one second: see `grace.py`. The `with` then raises `BudgetExceeded`, whose message uses
+    `name`. Code that never awaits, and a thread that never checks, are not stopped.
+
+    Budgets and timeouts nest: the earliest deadline wins, and only its own `with` raises. So an
+    inner budget can shorten an outer one, but never extend it. One that is longer than the whole of
+    an outer one logs a warning, once.
 
     Never `yield` inside it, except in a context manager. Raises `ValueError` at once for NaN.
     """
@@ -196,44 +204,53 @@ def nearest_deadline() -> AbstractContextManager[object]:
     return min(still_open, key=lambda each: each._scope.deadline)._copy()
 
 
-class Inherited:
-    """The current deadline, for a task that runs outside the current cancel scopes.
+_passed_on: ContextVar[Callable[[], float] | None] = ContextVar("passed_on", default=None)
 
-    It cancels nothing. It only keeps `time_left()` true in that task.
+
+@contextmanager
+def passing_deadline_on(block: cancel_once | None) -> Iterator[None]:
+    """Keep `time_left()` true in asyncio's own tasks, which are outside every cancel scope.
+
+    That lasts until `block` is cancelled or left. With None, the tasks get no deadline.
     """
+    due, host, before = anyio.current_time() + time_left(), _task_id(), _passed_on.get()
 
-    def __init__(self) -> None:
-        self.due = anyio.current_time() + time_left()
+    def deadline() -> float:
+        # The cleanup of those tasks may need to make calls, which a spent deadline would refuse.
+        return math.inf if block is None or block.was_cancelled or _task_id() == host else due
 
-    def adopt(self) -> None:
-        _inherited.set(self)
-
-    def lift(self) -> None:
-        self.due = math.inf
-
-    @staticmethod
-    def forget() -> None:
-        """For a shielded task, which the deadline no longer binds."""
-        _inherited.set(None)
+    _passed_on.set(block and deadline)
+    try:
+        yield
+    finally:
+        block = None
+        _passed_on.set(before)
 
 
-_inherited: ContextVar[Inherited | None] = ContextVar("inherited_deadline", default=None)
+def _task_id() -> int:
+    return anyio.get_current_task().id
 
 
 def time_left() -> float:
     """Seconds until the nearest enclosing deadline, including those of plain anyio scopes.
 
-    It is `inf` if there is none, and 0 once the task is cancelled. Inside a shield, only deadlines
-    within the shield count. It cannot see `asyncio.timeout`.
+    It is `inf` if there is none. Once the task is cancelled, it is what is left of the grace.
+    Inside a shield, only deadlines within the shield count. It cannot see `asyncio.timeout`.
+
+    In a thread, such as a `def` route's, it sees only the kit's deadlines, and is 0 once the work
+    is cancelled.
     """
-    due = anyio.current_effective_deadline()
-    if inherited := _inherited.get():
-        due = min(due, inherited.due)
+    try:
+        due = anyio.current_effective_deadline()
+    except anyio.NoEventLoopError:
+        return time_left_in_a_thread()
+    if passed_on := _passed_on.get():
+        due = min(due, passed_on())
     return max(0.0, due - anyio.current_time())
 
 
 async def stop_if_late() -> None:
-    """Raise the cancellation now if a deadline has passed. Call it before any side effect.
+    """Raise the cancellation now if a deadline has passed. Cleanup, in its grace, may go on.
 
     An ordinary checkpoint is not enough. After something has blocked the loop, asyncio lets a task
     pass one more checkpoint before it runs the overdue timer, and a call could start in that gap.

@@ -13,6 +13,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from .arguments import check_limit
+from .grace import cancel_once
 
 
 class Overloaded(Exception):
@@ -85,7 +86,7 @@ class Drain:
     def _track(self, scope: anyio.CancelScope) -> Iterator[None]:
         if self._cancelled:
             raise ShuttingDown
-        with scope:
+        with cancel_once(scope):
             self._scopes.add(scope)
             try:
                 yield
@@ -118,4 +119,4 @@ def shield_until_shutdown() -> AbstractContextManager[object]:
     """A shield that only the drain which admitted this work can cancel, with `ShuttingDown`."""
     shield = anyio.CancelScope(shield=True)  # noqa: SCOPE1 (the drain is its bound)
     drain = _admitted_by.get()
-    return shield if drain is None else drain._track(shield)
+    return cancel_once(shield) if drain is None else drain._track(shield)

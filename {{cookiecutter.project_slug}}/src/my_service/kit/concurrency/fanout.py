@@ -8,6 +8,7 @@ import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from .arguments import check_limit
+from .grace import cancel_once
 from .unwrap import stray_cancellation_fails, unwrap_single
 
 Item = TypeVar("Item")
@@ -19,7 +20,7 @@ async def fan_out(
 ) -> list[Result]:
     """Return `fn(item)` for each item, in input order, with at most `limit` calls at a time.
 
-    The first failure cancels the other calls, waits for them to end, and is raised as it is.
+    The first failure cancels the other calls, waits for their cleanup, and is raised as it is.
     Failures that land together are raised as an `ExceptionGroup`. If the caller is cancelled, so is
     every call. Nothing is still running when this returns or raises.
 
@@ -33,7 +34,7 @@ async def fan_out(
 
     async def run(index: int, item: Item) -> None:
         try:
-            with stray_cancellation_fails():
+            with stray_cancellation_fails(), cancel_once():
                 results[index] = await fn(item)
         except Exception:
             # Cancel the group here. On asyncio it learns of the error a moment later, and the loop

@@ -9,8 +9,9 @@ from typing import TypeVar, TypeVarTuple
 
 import anyio
 
-from .deadlines import Inherited, nearest_deadline, stop_if_late
+from .deadlines import nearest_deadline, passing_deadline_on, stop_if_late
 from .drain import shield_until_shutdown
+from .grace import stop_if_cancelled
 from .unwrap import stray_cancellation_fails, unwrap_single
 
 Args = TypeVarTuple("Args")
@@ -30,11 +31,16 @@ async def run_to_end(fn: Callable[[*Args], Awaitable[Result]], *args: *Args) -> 
     results: list[Result] = []
 
     async def run() -> None:
-        Inherited.forget()
-        with shield_until_shutdown(), nearest_deadline(), stray_cancellation_fails():
+        with (
+            shield_until_shutdown(),
+            passing_deadline_on(None),
+            nearest_deadline(),
+            stray_cancellation_fails(),
+        ):
             results.append(await fn(*args))
 
     await stop_if_late()
+    await stop_if_cancelled()
     # asyncio's own `Task.cancel()` goes through a shield. A task group turns it into an ordinary
     # scope cancellation for its child, which the shield does hold off.
     with unwrap_single():

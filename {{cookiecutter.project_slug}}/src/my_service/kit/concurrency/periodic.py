@@ -14,6 +14,8 @@ from .unwrap import stray_cancellation_fails, unwrap_single
 
 log = logging.getLogger(__name__)
 
+_AS_LONG_AS_A_REQUEST = 120
+
 
 async def every(
     seconds: float,
@@ -24,7 +26,7 @@ async def every(
 ) -> None:
     """Await `fn()` now, and then every `seconds`, until this is cancelled.
 
-    A round is cancelled after `timeout`, which defaults to `seconds`. Rounds never overlap: if one
+    A round is cancelled after `timeout`, which defaults to 120 s. Rounds never overlap: if one
     takes longer than `seconds`, the next starts when it ends, and none is made up for. A round
     that fails or times out is logged, and the next one runs as usual. A plain `def` runs in a
     thread.
@@ -40,7 +42,7 @@ async def every(
         try:
             with (
                 drain.hold() if drain else nullcontext(),
-                call_timeout(seconds if timeout is None else timeout, name),
+                call_timeout(_AS_LONG_AS_A_REQUEST if timeout is None else timeout, name),
                 stray_cancellation_fails(),
                 unwrap_single(),
             ):

@@ -5,6 +5,7 @@ consumer's code. A producer that calls `emit` keeps its scopes in its own task.
 """
 
 import logging
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -15,6 +16,7 @@ import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .arguments import check_limit
+from .grace import cancel_once, stop_if_cancelled
 from .unwrap import stray_cancellation_fails, unwrap_single
 
 T = TypeVar("T")
@@ -23,8 +25,9 @@ Producer = Callable[[Emit[T]], Awaitable[object]]
 
 log = logging.getLogger(__name__)
 
-# `emit` gives other tasks a turn only this often. A task switch costs more than a small item does.
-_ITEMS_PER_CHECKPOINT = 256
+# `emit` gives other tasks a turn once an item has waited this long. A task switch for each item
+# would cost more than a small item does.
+_LONGEST_TURN = 0.002
 
 
 class Change:
@@ -50,7 +53,7 @@ class Stream(Generic[T]):
         """What the producer returned, once it has."""
         self._buffer, self._while_full = buffer, while_full
         self._items: deque[T] = deque()
-        self._emitted = 0
+        self._turn_ends = 0.0
         self._ended = False
         self._error: Exception | None = None
         self._changed = Change()
@@ -82,18 +85,21 @@ class Stream(Generic[T]):
         return bool(self._items)
 
     async def _emit(self, item: T) -> None:
-        self._emitted += 1
-        if self._emitted % _ITEMS_PER_CHECKPOINT == 0:
+        if self._items and time.monotonic() > self._turn_ends:
             await checkpoint()
+            self._turn_ends = time.monotonic() + _LONGEST_TURN
+        await stop_if_cancelled()
         while len(self._items) >= self._buffer:
             with self._while_full():
                 await self._changed.wait()
+        if not self._items:
+            self._turn_ends = time.monotonic() + _LONGEST_TURN
         self._items.append(item)
         self._changed.announce()
 
     async def _run(self, produce: Producer[T]) -> None:
         try:
-            with stray_cancellation_fails(), unwrap_single():
+            with stray_cancellation_fails(), cancel_once(), unwrap_single():
                 self.result = await produce(self._emit)
         except Exception as error:
             # Keep the error for the consumer. Raising it in this task would cancel the consumer,
@@ -113,7 +119,8 @@ def open_stream(
     block early cancels the producer and waits for it, without an error.
 
     While `buffer` items are unread, `emit` waits, inside `while_full()`. The producer's own child
-    tasks may call `emit` too.
+    tasks may call `emit` too. Once the producer is cancelled, `emit` raises the cancellation, during
+    its cleanup too.
     """
     check_limit(buffer, "buffer")
     return _open(Stream(buffer, while_full), produce)
@@ -125,7 +132,8 @@ async def _open(stream: Stream[T], produce: Producer[T]) -> AsyncIterator[Stream
         with unwrap_single():
             async with anyio.create_task_group() as group:
                 group.start_soon(stream._run, produce)
-                yield stream
+                with cancel_once():
+                    yield stream
                 if not stream._ended:
                     group.cancel_scope.cancel()
     finally:

@@ -14,6 +14,7 @@ import anyio
 
 from .arguments import check_duration, check_limit
 from .deadlines import call_timeout
+from .grace import cancel_once
 from .unwrap import stray_cancellation_fails, unwrap_single
 
 Args = TypeVarTuple("Args")
@@ -86,7 +87,8 @@ async def _open(create: Callable[[], Jobs], limit: int, drain: float) -> AsyncIt
             async with anyio.create_task_group() as group:
                 for _ in range(limit):
                     group.start_soon(jobs._work)
-                yield jobs
+                with cancel_once():
+                    yield jobs
                 jobs._send.close()
                 group.cancel_scope.deadline = anyio.current_time() + drain
     finally:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ..concurrency.memory import Account, Memory
 from ..concurrency.shares import RATIO, Shares
 from ..web.exchange import Exchange
-from ..web.rules import Visit
+from ..web.rules import Visit, rules_of_route
 from ..web.shape import Shape, is_json
 from .settings import KitSettings
 
@@ -36,13 +36,20 @@ class Admission:
                 self.memory, caller, lambda: bool(exchange and exchange.departure.safe_to_cancel)
             ) as account:
                 if exchange is not None and exchange.has_body:
-                    self._watch_body(exchange, account, streams=max_body_bytes > self._max_bytes)
+                    self._watch_body(exchange, account, self._streams(exchange, max_body_bytes))
                 yield
         finally:
             self.requests.add(caller, -1)
 
-    def _watch_body(self, exchange: Exchange, account: Account, *, streams: bool) -> None:
-        """A route that raises its limit is taken to stream, so only what is unread counts."""
+    def _streams(self, exchange: Exchange, max_body_bytes: float) -> bool:
+        """A route that raises its limit is taken to stream, unless FastAPI parses its JSON."""
+        if max_body_bytes <= self._max_bytes:
+            return False
+        has_json = is_json(exchange.headers.get(b"content-type", b""))
+        return not (has_json and rules_of_route(exchange.departure.unrouted).has_body_parameter)
+
+    def _watch_body(self, exchange: Exchange, account: Account, streams: bool) -> None:
+        """Of a body that streams, only what is unread counts."""
         length = exchange.headers.get(b"content-length", b"")
         announced = int(length) if length.isdigit() and not streams else 0
         is_parsed = is_json(exchange.headers.get(b"content-type", b"")) and not streams

@@ -15,6 +15,7 @@ from pydantic import SecretStr
 
 from ..concurrency.background import in_background
 from ..concurrency.drain import Drain
+from ..concurrency.grace import grace_of
 from ..concurrency.periodic import every
 from ..concurrency.signals import Stop
 from ..telemetry import logs, metrics, routes
@@ -103,8 +104,9 @@ class Runtime(Generic[Settings]):
     ) -> None:
         """Start the kit's `every` in the background. Shutdown drains a round as it does a request.
 
-        Each replica runs its own rounds.
+        `timeout` is for one round, and defaults to APP_REQUEST_BUDGET. Each replica runs its own.
         """
+        timeout = self.settings.request_budget if timeout is None else timeout
         rounds = partial(every, seconds, fn, timeout=timeout, drain=self.drain)
         await self.start("a periodic job", rounds)
 
@@ -155,6 +157,7 @@ async def open_runtime(app: FastAPI, kind: type[Settings]) -> AsyncIterator[Runt
             outer.enter_context(logs.sink.running(gather_for=0))
             outer.enter_context(observing(app.title, settings))
             runtime = Runtime(settings, Stop(waits=0, cleanup=0))
+        outer.enter_context(grace_of(runtime.settings.cancel_grace))
         runtime.provide(runtime)
         runtime.provide(routes.Health(runtime.drain, runtime.stop))
         metrics.in_flight.set_function(lambda: runtime.drain.in_flight)

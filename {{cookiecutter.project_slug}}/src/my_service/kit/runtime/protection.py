@@ -56,6 +56,7 @@ def rules_from_settings(
         return Rules(
             budget=settings.request_budget,
             budgets=dict.fromkeys(_CHATS, settings.budget_of_a_chat()),  # [agent]
+            cancel_grace=settings.cancel_grace,
             heartbeat=settings.heartbeat,
             max_body_bytes=settings.max_body_bytes,
             drain=runtime.drain,

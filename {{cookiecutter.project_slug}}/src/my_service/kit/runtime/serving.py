@@ -9,6 +9,7 @@ import anyio
 import structlog
 from starlette.types import ASGIApp, Message
 
+from ..concurrency.grace import cancel_once
 from ..concurrency.signals import Stop
 from ..concurrency.stalls import watch_for_stalls
 from ..concurrency.unwrap import unwrap_single
@@ -82,7 +83,7 @@ async def _drain_if_cancelled(serving: Callable[[], Awaitable[None]], stop: Stop
     """
 
     async def shielded() -> None:
-        with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the watchdog is its bound)
+        with cancel_once(anyio.CancelScope(shield=True)):  # noqa: SCOPE1 (the watchdog bounds it)
             await serving()
         stopped.set()
 

@@ -195,6 +195,8 @@ class KitSettings(BaseSettings):
     request_budget: Timeout = 120
     # One attempt at an upstream, in total. Well below the budget, so that a fallback has time.
     call_timeout: Timeout = 10
+    # How long cancelled work may go on awaiting, to roll back or release. It rarely needs 0.1 s.
+    cancel_grace: Wait = 1
     # For each call that is safe to repeat, the first attempt included.
     max_attempts: Limit = 3
     # A comment on a quiet stream, because proxies drop those after 30 to 60 s.

@@ -20,6 +20,7 @@ from ..agent.records import Record
 from ..agent.transcript import Transcript
 from ..concurrency.deadlines import budget, paused_call_timeouts
 from ..concurrency.drain import Drain, Overloaded, ShuttingDown
+from ..concurrency.grace import cancel_once, grace_of
 from ..concurrency.memory import SMALL, Account
 from ..concurrency.streams import Emit, open_stream
 from ..concurrency.unwrap import unwrap_single
@@ -62,7 +63,7 @@ class Runner:
     async def execute(self, workflow: str) -> None:
         self.executing.append(workflow)
         try:
-            with suppress(ShuttingDown), self.drain.admit():
+            with suppress(ShuttingDown), grace_of(self._settings.cancel_grace), self.drain.admit():
                 has_ended = await self._attempt_when_it_fits(workflow)
                 # The run may still be open: a replica that woke from a freeze can take it over from
                 # us for a moment. Then it must not be recorded as ended.
@@ -112,7 +113,7 @@ class Runner:
         """Returns whether it has recorded the run's end."""
         request_id.set(attempt.request_id)
         identifier, pause, ended = attempt.run_id, Pause(attempt.verdicts), None
-        with anyio.CancelScope() as scope:
+        with cancel_once(scope := anyio.CancelScope()):
             self._active[attempt.id] = workflow, scope
             try:
                 ending, replies = await self._answer(attempt, pause)

@@ -16,6 +16,7 @@ import httpx
 
 from ..concurrency.arguments import check_limit
 from ..concurrency.deadlines import time_left
+from ..concurrency.grace import is_cleaning_up
 from .errors import UpstreamError
 
 T = TypeVar("T")
@@ -75,6 +76,7 @@ class Retrier:
         self._allowance = min(RESERVE, self._allowance + earned)
         return (
             made < self._attempts
+            and not is_cleaning_up()
             and wait < min(time_left(), LONGEST_RETRY_AFTER)
             and self._allowance >= 1
         )

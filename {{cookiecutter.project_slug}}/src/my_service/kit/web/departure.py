@@ -39,7 +39,8 @@ class Departure:
         """When the client will stop waiting, if it has said so."""
         self.handler = anyio.CancelScope()
         """The scope that the app runs in."""
-        self._unrouted = dict(scope)  # Routing changes the scope.
+        self.unrouted = dict(scope)
+        """The scope as it was before routing changed it."""
         self._patience = math.inf
         self._disconnected = self._handler_is_spared = False
         self._producer: anyio.CancelScope | None = None
@@ -47,8 +48,8 @@ class Departure:
     @cached_property
     def safe_to_cancel(self) -> bool:
         """Looked up only when it matters, because that costs as much as routing the request."""
-        chosen = rules_of_route(self._unrouted).cancel_on_disconnect
-        return self._unrouted["method"] in _READS if chosen is None else chosen
+        chosen = rules_of_route(self.unrouted).cancel_on_disconnect
+        return self.unrouted["method"] in _READS if chosen is None else chosen
 
     def expect_after(self, seconds: float) -> None:
         self._patience, self.deadline = seconds, anyio.current_time() + seconds

@@ -5,20 +5,25 @@ passes it to `Exchange.fail`, and `_tell` is the one place that writes an error 
 """
 
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint
 from pydantic_core import to_json
 from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..concurrency.deadlines import Deadline, budget
+from ..concurrency.deadlines import BudgetExceeded, Deadline, budget
+from ..concurrency.drain import ShuttingDown
+from ..concurrency.grace import cancel_once, stop_if_cancelled
 from ..context import request_id
-from ..problems import CRASH, Problem, ProblemBody
+from ..problems import CRASH, Problem, ProblemBody, report
 from .departure import Departure, reports_lost_connections, when_connection_is_lost
-from .rules import Rules, route_path
+from .rules import Rules, Visit, for_route, route_path
 from .upload import BODY_HAS_COME, Upload
 
 VISIT = "visit"
@@ -33,12 +38,15 @@ MESSAGES_PER_CHECKPOINT = 32
 _INTERRUPTIONS = ("budget_exceeded", "shutting_down")
 # Closing on an unread upload resets the connection, and the client may lose the reply.
 _UPLOAD_GRACE = 1.0
-# At a caller's deadline, cancelled work gets this long to clean up and send the error itself. If a
-# side effect keeps it for longer, the error is sent without waiting.
+# At a deadline, cancelled work gets this long to clean up and send the error itself. If its cleanup,
+# a thread or a side effect keeps it for longer, the error is sent without waiting.
 _UNWINDING = 0.25
 # From version 2.4 of the ASGI specification, Starlette's streams expect `send` to raise when the
 # client has gone. We report that through `receive`, so we tell the app that the version is 2.3.
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
+
+# Weak, because a library's long-lived task keeps the context of the request that started it.
+_current: ContextVar[Callable[[], Visit | None]] = ContextVar("visit", default=lambda: None)
 
 
 class Exchange:
@@ -67,9 +75,11 @@ class Exchange:
         self.finished = False
         """Whether the app has sent the end of its reply, even if nobody was left to read it."""
         self._budget: Deadline | None = None
+        self._seconds = math.inf
+        self._cut_in_the_background: Exception | None = None
         self._encode_error: Callable[[ProblemBody], bytes] | None = None
-        self._explain: Callable[[Problem], Problem] | None = None
-        self._format_problem = rules.problem_formats.get(self.path)
+        self._explanations: list[Callable[[Problem], Problem]] = []
+        self._problem_formats = rules.problem_formats
         self._send, self._drain = send, rules.drain
         self._app_has_begun = self._body_was_read = self._body_was_cut = False
         self._sending = self._answered_at_deadline = self._is_over = False
@@ -89,7 +99,8 @@ class Exchange:
     def close(self) -> None:
         """Break the reference cycles, or the request's body waits for the garbage collector."""
         self._stop_watching()
-        self._encode_error = self._explain = self.upload.watch = self.upload.refusal = None
+        self._encode_error = self.upload.watch = self.upload.refusal = None
+        self._cut_in_the_background, self._explanations = None, []
 
     async def begin(self, max_body_bytes: float) -> None:
         """The request has been let in, and the app is about to get it."""
@@ -101,14 +112,37 @@ class Exchange:
 
     async def run(self, app: ASGIApp, seconds: float) -> None:
         """Run the app as one unit of work with this budget. Raises whatever stopped it."""
-        departure = self.departure
-        with self._drain.admit(), budget(seconds, "the request") as self._budget, departure.handler:
+        departure, self._seconds = self.departure, seconds
+        with (
+            self._drain.admit(),
+            budget(seconds, "the request") as self._budget,
+            cancel_once(departure.handler),
+        ):
             await app(self.scope, self.receive, self.send)
+        if self._cut_in_the_background is not None:
+            raise self._cut_in_the_background
+        if departure.handler.cancelled_caught and departure.handler.shield:
+            raise BudgetExceeded("the request", seconds)
         if departure.handler.cancelled_caught and self.upload.refusal is not None:
             raise self.upload.refusal
         was_cut = departure.happened and (self._body_was_cut or not self.finished)
         if departure.handler.cancelled_caught or was_cut:
             raise departure.as_problem()
+
+    @contextmanager
+    def background_task(self) -> Iterator[None]:
+        """The block has a budget of its own. If that or shutdown cuts it, the app is not told."""
+        handler = self.departure.handler
+        # From here on, the request's own budget and its place in the drain cancel nothing.
+        handler.shield, handler.deadline = True, math.inf
+        self._restart_budget()
+        try:
+            with self._drain.hold(), budget(self._seconds, "the request"):
+                yield
+        except (BudgetExceeded, ShuttingDown) as error:
+            self._cut_in_the_background = error
+        finally:
+            handler.deadline = anyio.current_time() + self._seconds  # For whatever follows.
 
     def begin_events(self, encode_error: Callable[[ProblemBody], bytes]) -> None:
         """The reply is a stream of events, so an error can still be sent after its status."""
@@ -116,7 +150,7 @@ class Exchange:
 
     def explain_failures(self, explain: Callable[[Problem], Problem]) -> None:
         """For a route that can add to any failure, such as what it had already done."""
-        self._explain = explain
+        self._explanations.append(explain)
 
     async def listen(self) -> None:
         await self.upload.listen(lambda: self._depart(disconnected=True))
@@ -137,17 +171,26 @@ class Exchange:
         self._depart(disconnected=False)
         if self.departure.safe_to_cancel:
             await anyio.sleep(_UNWINDING)
+        await self._answer_from_outside(self.departure.as_problem())
+
+    async def keep_own_deadline(self) -> None:
+        """Return once the budget is spent and answered for. A thread may keep the app going."""
+        while self._budget and (due := self._budget.due + _UNWINDING) > anyio.current_time():
+            await anyio.sleep_until(due)
+        if not self.departure.happened:
+            await self._answer_from_outside(report(BudgetExceeded("the request", self._seconds)))
+
+    async def _answer_from_outside(self, problem: Problem) -> None:
         has_begun = self.status is not None
         if self.finished or self._sending or (has_begun and self._encode_error is None):
             return  # The reply is on its way, and has no room for an error.
         self._answered_at_deadline = True
-        problem = self._for_client(self.departure.as_problem())
         with anyio.move_on_after(LAST_WORD_TIMEOUT, shield=True):
-            await self._tell(problem, self._transmit, has_begun, needs_cors=True)
+            await self._tell(self._for_client(problem), self._transmit, has_begun, needs_cors=True)
 
     def _depart(self, *, disconnected: bool) -> None:
         self._end_the_wait()
-        if self.finished or self.departure.happened:
+        if self.finished or self.departure.happened or self._answered_at_deadline:
             return
         if self.status is None and self.upload.is_being_read and not self.upload.complete:
             # It learns of it at its next read, and can clean up. If it is stuck before then, as on
@@ -165,7 +208,7 @@ class Exchange:
             self._over.set()
 
     def _restart_budget(self) -> None:
-        """Background tasks run after the reply, and get a whole budget of their own."""
+        """What runs after the reply gets a whole budget of its own."""
         if self._budget is not None:
             self._budget.restart()
 
@@ -190,14 +233,14 @@ class Exchange:
 
     async def handler_has_returned(self) -> None:
         """From now on, a client that leaves stops only the reply."""
-        await checkpoint_if_cancelled()
+        await stop_if_cancelled()
         self.departure.spare_handler()
 
     async def send(self, message: Message) -> None:
+        # A `def` handler returns even when it has been cancelled. Its dependencies will roll back,
+        # so its success must not go out. Nor may the ending of a stream that was cut.
+        await stop_if_cancelled()
         if message["type"] == "http.response.start":
-            # A `def` handler returns even when it has been cancelled. Its dependencies will roll
-            # back, so its success must not go out.
-            await checkpoint_if_cancelled()
             self.status = message["status"]
             # A reply that hears of a disconnect stops by itself, and one with a length is not
             # endless. Neither needs cancelling, which would also cancel its background tasks.
@@ -292,7 +335,9 @@ class Exchange:
     def _for_client(self, problem: Problem) -> Problem:
         if problem.code in _INTERRUPTIONS and self.is_writing:
             problem = problem.not_to_retry("It may have taken effect.")
-        return problem if self._explain is None else self._explain(problem)
+        for explain in self._explanations:
+            problem = explain(problem)
+        return problem
 
     async def _send_in_time(self, message: Message) -> None:
         with anyio.move_on_after(LAST_WORD_TIMEOUT):
@@ -302,7 +347,8 @@ class Exchange:
         self, problem: Problem, send: Send, has_begun: bool, *, needs_cors: bool
     ) -> None:
         if not has_begun:
-            reply = problem_reply(problem, self._format_problem)
+            shape = for_route(self._problem_formats, self.departure.unrouted)
+            reply = problem_reply(problem, shape)
             await with_cors(reply, self.cors if needs_cors else None)(
                 self.scope, self.receive, send
             )
@@ -330,6 +376,17 @@ def is_last(message: Message) -> bool:
     """Early hints, and the note that a template sends to `TestClient`, come before the reply."""
     ends = ("http.response.body", "http.response.pathsend")
     return message["type"] in ends and not message.get("more_body")
+
+
+def make_current(visit: Visit) -> None:
+    visit.scope[VISIT] = visit
+    _current.set(weakref.ref(visit))
+
+
+def current_visit() -> Visit | None:
+    """The request or the session that this code is part of, for code that is not given a scope."""
+    visit = _current.get()()
+    return visit if visit is not None and VISIT in visit.scope else None
 
 
 def exchange_of(scope: Scope) -> Exchange:

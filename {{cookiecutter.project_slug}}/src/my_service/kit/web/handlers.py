@@ -30,6 +30,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..concurrency.deadlines import BudgetExceeded
 from ..concurrency.drain import ShuttingDown
+from ..concurrency.grace import cancel_once
 from ..concurrency.unwrap import leaves, unwrap_single
 from ..problems import (
     CLIENT_LEFT,
@@ -84,7 +85,8 @@ def _add_layers(app: Starlette, problems: bool) -> None:
         given = app.user_middleware
         handles_crashes = Exception in app.exception_handlers or 500 in app.exception_handlers
         layers = [Middleware(_Answer, problems, True, handles_crashes)]
-        layers += [layer for each in given for layer in keeping_cuts(each)]
+        for each in given:
+            layers += [*keeping_cuts(each), Middleware(_CancelOnce)]
         layers += [Middleware(_Answer, problems, False, True)] if given else []
         app.user_middleware = layers
         try:
@@ -102,6 +104,17 @@ def cors_of(app: Starlette) -> Middleware | None:
         if isinstance(kind, type) and issubclass(kind, CORSMiddleware):
             return middleware
     return None
+
+
+@dataclass
+class _CancelOnce:
+    """A middleware may call the app from a task group, as `@app.middleware("http")` does."""
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with cancel_once():
+            await self.app(scope, receive, send)
 
 
 @dataclass

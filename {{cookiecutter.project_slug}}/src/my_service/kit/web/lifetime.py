@@ -13,16 +13,19 @@ from starlette.middleware import Middleware
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..concurrency.background import in_background, in_background_after
 from ..concurrency.drain import ShuttingDown
+from ..concurrency.grace import grace_of
 from ..concurrency.unwrap import stray_cancellation_fails, unwrap_single
 from ..context import request_id
 from ..problems import CRASH, Problem, is_expected, report
-from .exchange import VISIT, Exchange
+from .exchange import VISIT, Exchange, make_current
 from .handlers import add_handlers, answer, cors_of, let_in
-from .rules import Rules, rules_at_the_start
+from .rules import Rules, for_route, rules_at_the_start
 from .sessions import Session
-from .starlette_streams import close_generators
+from .starlette_streams import mend_streams
 from .upload import too_large
+from .yield_dependencies import contain_background_tasks, limit_cleanup, share_shields
 
 __all__ = ["CRASH_IS_LOGGED", "Rules", "protect"]
 
@@ -54,7 +57,8 @@ def protect(
     Pass a function in place of `rules` if they are not known until the lifespan has run.
     """
     add_handlers(app, problems=problems)
-    close_generators()
+    mend_streams()
+    contain_background_tasks()
     build = app.build_middleware_stack
 
     def build_inside_the_rules() -> ASGIApp:
@@ -100,9 +104,11 @@ class RequestLifetime:
         else:
             visit = Session(scope, receive, send, rules, self._cors)
             serve = partial(self._websocket, visit)
-        scope[VISIT] = visit
+        make_current(visit)
+        share_shields(scope)
         try:
-            await serve()
+            with grace_of(rules.cancel_grace):
+                await serve()
         except anyio.get_cancelled_exc_class():  # By the server itself, so nothing can be sent.
             visit.record(report(ShuttingDown()))
             raise
@@ -114,9 +120,14 @@ class RequestLifetime:
             request_id.reset(token)
 
     async def _websocket(self, session: Session) -> None:
+        async def once_ended() -> None:
+            await session.ended.wait()
+            await limit_cleanup(session.scope)
+
         try:
             with stray_cancellation_fails():
-                await session.run(self.app)
+                async with in_background(once_ended):
+                    await session.run(self.app)
         except Exception as error:
             if is_expected(error, foreign=self._problems):
                 await session.fail(report(error))
@@ -167,7 +178,7 @@ class RequestLifetime:
             await self.app(exchange.scope, exchange.receive, exchange.send)
             return
         own = rules_at_the_start(exchange.scope)
-        seconds = own.budget or rules.budgets.get(exchange.path, rules.budget)
+        seconds = own.budget or for_route(rules.budgets, exchange.scope) or rules.budget
         max_bytes = own.max_body_bytes or rules.max_body_bytes or math.inf
 
         async def checked(scope: Scope, receive: Receive, send: Send) -> None:
@@ -183,7 +194,12 @@ class RequestLifetime:
                 await exchange.begin(max_bytes)
                 await self.app(scope, receive, send)
 
-        await exchange.run(checked, seconds)
+        async def once_overdue() -> None:
+            await exchange.keep_own_deadline()
+            await limit_cleanup(exchange.scope)
+
+        async with in_background_after(seconds, once_overdue):
+            await exchange.run(checked, seconds)
 
     def _crash(self, scope: Scope, error: Exception) -> Problem:
         if not self._problems:  # The app and its server report it as they always did.

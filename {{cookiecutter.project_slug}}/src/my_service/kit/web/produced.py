@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Generic, TypeVar
 
-from anyio.lowlevel import checkpoint_if_cancelled
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..concurrency.deadlines import paused_call_timeouts
+from ..concurrency.grace import cancel_once, stop_if_cancelled
 from ..concurrency.streams import Emit, Producer, open_stream
 from .exchange import Exchange, exchange_of
 from .handlers import StreamFailed
@@ -42,7 +42,7 @@ class ProducedResponse(Response, Generic[T]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = exchange_of(scope)
         try:
-            with exchange.departure.around_producer() as producer:
+            with cancel_once(producer := exchange.departure.around_producer()):
                 result = await self._relay(exchange, send)
             if not producer.cancelled_caught:
                 await self._write(exchange, send, self._ending(result), more=False)
@@ -71,7 +71,7 @@ class ProducedResponse(Response, Generic[T]):
         if not self._started:
             # Take any cancellation now. If `send` raised it, the stream would count as started
             # although no status had gone out.
-            await checkpoint_if_cancelled()
+            await stop_if_cancelled()
             self._started = True
             self._on_start(exchange)
             start = {"status": self.status_code, "headers": self.raw_headers}

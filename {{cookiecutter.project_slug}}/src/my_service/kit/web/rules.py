@@ -15,8 +15,10 @@ from starlette.types import Scope
 
 from ..concurrency.arguments import check_limit
 from ..concurrency.drain import Drain
+from ..concurrency.grace import DEFAULT_GRACE
 from ..problems import Problem, ProblemBody
 
+T = TypeVar("T")
 Target = TypeVar("Target")
 
 _ATTRIBUTE = "__route_rules__"
@@ -46,9 +48,14 @@ class Rules:
     """What `protect` applies to every request. Durations are seconds."""
 
     budget: float = 120
-    """For one request, upload included. Its background tasks get as much again."""
+    """For one request, upload included. Each of its background tasks gets as much again."""
     budgets: Mapping[str, float] = field(default_factory=dict)
-    """For paths whose budget, unlike one in `route_rules`, is not known until the app starts."""
+    """For routes whose budget, unlike one in `route_rules`, is not known until the app starts.
+
+    The key is the path that the route declares, whatever prefix it is included or mounted under.
+    """
+    cancel_grace: float = DEFAULT_GRACE
+    """How long cancelled work may go on awaiting, to clean up."""
     heartbeat: float = 10
     """How long an `EventStream` may be silent before it sends a comment."""
     max_body_bytes: int | None = None
@@ -64,7 +71,7 @@ class Rules:
     probes: Collection[str] = ()
     """Paths at which a GET is public, and is never shed, drained or passed to `on_end`."""
     problem_formats: Mapping[str, Callable[[ProblemBody], object]] = field(default_factory=dict)
-    """For paths whose clients look for an error in a shape of their own."""
+    """For routes whose clients look for an error in a shape of their own. Keyed like `budgets`."""
     on_end: Callable[[Visit], object] = lambda visit: None
     """Called once for each request, when all its work has ended. It must not block."""
 
@@ -77,6 +84,9 @@ class RouteRules:
     max_body_bytes: int | None = None
     cancel_on_disconnect: bool | None = None
     public: bool | None = None
+    # The rest are facts about the route, which nobody sets.
+    declared_path: str | None = None
+    has_body_parameter: bool | None = None
 
 
 async def _nothing() -> None:
@@ -132,8 +142,16 @@ class route_rules(params.Depends):
 
 
 def rules_at_the_start(scope: Scope) -> RouteRules:
-    """The same as `rules_of_route`, but its `cancel_on_disconnect` may be missing."""
+    """The same as `rules_of_route`, if any route sets a budget, a body limit or `public`."""
     return rules_of_route(scope) if route_rules.needed_at_the_start else _NONE
+
+
+def for_route(by_path: Mapping[str, T], scope: Scope) -> T | None:
+    """The value for this request's route, under any prefix. `scope` must not have been routed."""
+    path = route_path(scope)
+    if path not in by_path and path.endswith(tuple(by_path)):
+        path = rules_of_route(scope).declared_path or path
+    return by_path.get(path)
 
 
 def rules_of_route(scope: Scope) -> RouteRules:
@@ -162,6 +180,10 @@ def _holders(routes: Sequence[BaseRoute], scope: Scope) -> Iterator[object]:
             for dependency in getattr(route, "dependencies", ()):
                 yield from (dependency, dependency.dependency)
             yield found.get("endpoint")
+            yield RouteRules(
+                declared_path=getattr(route.original_route, "path", None),
+                has_body_parameter=getattr(route, "body_field", None) is not None,
+            )
             if (mounted := app_mounted_at(route.original_route)) is not None:
                 yield from _holders(mounted.routes, {**scope, **found})
             return
@@ -170,7 +192,7 @@ def _holders(routes: Sequence[BaseRoute], scope: Scope) -> Iterator[object]:
 def _merged(holders: Sequence[object]) -> RouteRules:
     chosen: dict[str, Any] = {}
     for holder in holders:
-        if isinstance(rules := getattr(holder, _ATTRIBUTE, None), RouteRules):
+        if isinstance(rules := getattr(holder, _ATTRIBUTE, holder), RouteRules):
             given = ((each.name, getattr(rules, each.name)) for each in fields(rules))
             chosen |= {name: value for name, value in given if value is not None}
     return RouteRules(**chosen) if chosen else _NONE

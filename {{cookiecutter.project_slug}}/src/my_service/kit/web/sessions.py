@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect, WebSocketDisconnected
 
 from ..concurrency.deadlines import budget
+from ..concurrency.grace import cancel_once
 from ..concurrency.unwrap import leaves, unwrap_single
 from ..context import request_id
 from ..problems import CLIENT_LEFT, Problem
@@ -40,7 +41,7 @@ class Session:
         self.request_id, self.began, self.caller = request_id.get(), anyio.current_time(), ""
         self.status: int | None = None
         self.problem: Problem | None = None
-        self.client_left = False
+        self.client_left, self.ended = False, anyio.Event()
         self._receive, self._send, self._rules = receive, send, rules
         self._own = rules_of_route(scope)
         self._max_bytes = self._own.max_body_bytes or rules.max_body_bytes or math.inf
@@ -64,12 +65,13 @@ class Session:
             with (
                 share,
                 budget(own.budget or math.inf, "the session"),
-                self._handler,
+                cancel_once(self._handler),
                 unwrap_single(),
             ):
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._close_for_shutdown)
-                    await app(self.scope, self.receive, self.send)
+                    with cancel_once():
+                        await app(self.scope, self.receive, self.send)
                     group.cancel_scope.cancel()
         if self._handler.cancelled_caught and self.client_left:
             raise CLIENT_LEFT.copy()
@@ -124,6 +126,7 @@ class Session:
     def _note_end(self) -> None:
         """The connection is over, and the handler may still be running."""
         self.client_left, self._closed = self.client_left or not self._closed, True
+        self.ended.set()
         was_ours = not self.client_left and self.problem is None  # The handler closed it itself.
         seconds = 0 if self._own.cancel_on_disconnect and not was_ours else self._rules.budget
         self._handler.deadline = min(self._handler.deadline, anyio.current_time() + seconds)

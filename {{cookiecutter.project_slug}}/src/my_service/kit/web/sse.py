@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 from pydantic_core import to_json
 
+from ..concurrency.grace import cancel_once
 from ..concurrency.streams import Emit, Producer
 from ..events import Event
 from ..problems import ProblemBody
@@ -85,6 +86,7 @@ class EventStream(ProducedResponse[Event | None]):
         del self._produce
         async with anyio.create_task_group() as group:
             group.start_soon(beat)
-            result = await produce(emit)
+            with cancel_once():
+                result = await produce(emit)
             ended.set()
         return result

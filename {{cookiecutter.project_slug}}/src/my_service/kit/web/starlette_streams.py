@@ -1,17 +1,21 @@
-"""Two faults of Starlette's streams: a generator that stays open, and a cut that looks whole."""
+"""Faults of Starlette's streams: a generator that cannot clean up, and a cut that looks whole."""
 
 import logging
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cache
 from types import AsyncGeneratorType, GeneratorType
 
 import anyio
+from fastapi import routing
 from starlette.middleware import Middleware
-from starlette.middleware.base import BaseHTTPMiddleware
-from starlette.responses import StreamingResponse
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..concurrency.grace import cancel_once, stop_if_cancelled
 from .exchange import VISIT, exchange_of
 
 log = logging.getLogger(__name__)
@@ -22,22 +26,50 @@ _Generator = AsyncGenerator[object, None] | Generator[object, None, object]
 
 
 @cache
-def close_generators() -> None:
-    """Make every `StreamingResponse` in this process close its generator when it stops.
+def mend_streams() -> None:
+    """No middleware can reach a response's generator, so this changes them for the process."""
+    _mend_streaming_response()
+    _mend_event_source()
 
-    One that is cancelled while it sends leaves its generator at a `yield`, with whatever that holds
-    open, until the garbage collector finds it. No middleware can reach it, so the class is changed.
+
+def _mend_event_source() -> None:
+    """FastAPI's `EventSourceResponse` reads the handler's generator in a task group of its own.
+
+    This private function is the only code that runs around the generator in that task.
+    """
+    if (closing := getattr(routing, "_closing_stream", None)) is None:
+        return
+
+    @asynccontextmanager
+    async def closing_with_a_grace(stream: AsyncIterable[object]) -> AsyncIterator[None]:
+        with cancel_once():
+            async with closing(stream):
+                yield
+
+    routing._closing_stream = closing_with_a_grace  # type: ignore[assignment]
+
+
+def _mend_streaming_response() -> None:
+    """Give a `StreamingResponse`'s generator its grace, and close it when the stream stops.
+
+    Starlette reads it in a task group, which would cancel every await of its cleanup. And a stream
+    that is cancelled while it sends leaves its generator at a `yield`, with whatever that holds
+    open, until the garbage collector finds it.
     """
     stream_response = StreamingResponse.stream_response
 
     async def stream_and_close(self: StreamingResponse, send: Send) -> None:
+        async def send_unless_cancelled(message: Message) -> None:
+            await stop_if_cancelled()  # Or `finally: yield "[DONE]"` would make a cut look whole.
+            await send(message)
+
         generators = _generators_in(self.body_iterator)
         failure: BaseException | None = None
         # The generator may have scopes of its own open, and scopes must nest. So the one that will
         # shield its closing is opened first, and becomes a shield only when the time comes.
-        with anyio.CancelScope() as closing:
+        with cancel_once(), anyio.CancelScope() as closing:
             try:
-                await stream_response(self, send)
+                await stream_response(self, send_unless_cancelled)
             except BaseException as error:  # noqa: ASYNC103 (it is raised below)
                 failure = error
                 closing.shield = True  # noqa: SCOPE1 (the next line bounds it)
@@ -84,7 +116,22 @@ def keeping_cuts(middleware: Middleware) -> list[Middleware]:
     if not (isinstance(kind, type) and issubclass(kind, BaseHTTPMiddleware)):
         return [middleware]
     key = f"inner reply of {id(middleware)}"
-    return [Middleware(_WithholdEnding, key), middleware, Middleware(_NoteCut, key)]
+    with_a_grace = Middleware(_with_a_grace, middleware)
+    return [Middleware(_WithholdEnding, key), with_a_grace, Middleware(_NoteCut, key)]
+
+
+def _with_a_grace(app: ASGIApp, middleware: Middleware) -> ASGIApp:
+    """Its function runs in the body of a task group, which would cancel its cleanup."""
+    kind, arguments, options = middleware
+    built: BaseHTTPMiddleware = kind(app, *arguments, **options)
+    dispatch = built.dispatch_func
+
+    async def dispatch_once(request: Request, call_next: RequestResponseEndpoint) -> Response:
+        with cancel_once():
+            return await dispatch(request, call_next)
+
+    built.dispatch_func = dispatch_once
+    return built
 
 
 @dataclass

@@ -1,0 +1,264 @@
+"""Cancel once, then insist: the rule for every cancellation that the kit starts.
+
+asyncio cancels a task once, so code that swallows the cancellation never stops. anyio cancels every
+await, so `finally: await lock.release()` never releases. Inside `cancel_once`:
+
+1. The task gets one cancellation, at its next await outside a shield.
+2. It then has a grace, in which awaits work as usual.
+3. After the grace, every await is cancelled.
+
+The grace is an anyio shield. It goes up as the first cancellation is delivered, and a timer takes
+it down again. On trio there is none: trio's libraries shield their own cleanup.
+"""
+
+import asyncio
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, Self
+
+import anyio
+from anyio.lowlevel import EventLoopToken, checkpoint_if_cancelled, current_token
+
+from .arguments import check_duration
+
+DEFAULT_GRACE = 1.0
+# A scope knows its cancellation by the message. A task group in the block cannot see past our
+# shield, so it would take one with anyio's message for its own, and swallow it.
+_OUR_MESSAGE = "cancelled, with a grace in which to clean up"
+_JUST_AFTER = 1e-6
+
+_seconds: ContextVar[float] = ContextVar("grace", default=DEFAULT_GRACE)
+_innermost: ContextVar["cancel_once | None"] = ContextVar("cancel_once", default=None)
+
+
+@contextmanager
+def grace_of(seconds: float) -> Iterator[None]:
+    """Set the grace of every `cancel_once` that is entered in the block, or in its tasks."""
+    check_duration(seconds)
+    before = _seconds.get()
+    _seconds.set(seconds)
+    try:
+        yield
+    finally:
+        _seconds.set(before)
+
+
+class _Grace:
+    """One task's time to clean up. It shields every block that the cancellation has to leave."""
+
+    def __init__(self, blocks: list["cancel_once"], scopes_message: str, ends: float) -> None:
+        self.blocks, self.scopes_message = blocks, scopes_message
+        self._timer: asyncio.TimerHandle | None = None
+        for block in blocks:
+            block._grace = self
+        self.last_until(ends)
+
+    def last_until(self, ends: float) -> None:
+        self.ends, loop = ends, asyncio.get_running_loop()
+        self.cancel_timer()
+        if ends <= loop.time():
+            self._insist()
+            return
+        self._timer = loop.call_at(ends, self._insist)
+        for block in self.blocks:
+            block._shield.shield = True  # noqa: SCOPE1 (the timer is its bound)
+            # For `time_left()` to see. The timer comes first, because a scope whose deadline has
+            # passed stays cancelled, and a grace may be extended.
+            block._shield.deadline = ends + _JUST_AFTER
+
+    def cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _insist(self) -> None:
+        for block in self.blocks:
+            block._shield.deadline, block._shield.shield = math.inf, False
+
+
+class cancel_once:
+    """Enter `scope`, and apply the rule to its cancellation and to that of any scope around it.
+
+    Nested blocks share one grace. A plain anyio scope or task group that is opened inside the block
+    keeps anyio's rule. So in a task group, each child and the body need a block of their own.
+    """
+
+    def __init__(self, scope: anyio.CancelScope | None = None) -> None:
+        self._scope = scope
+        self._task: _WatchedTask | None = None  # Only while the block is open, and not on trio.
+        self._grace: _Grace | None = None
+
+    @property
+    def was_cancelled(self) -> bool:
+        """Whether the block has had its one cancellation. On trio it is always false."""
+        return self._grace is not None
+
+    @property
+    def _is_shielded(self) -> bool:
+        return self._scope is not None and self._scope.shield
+
+    def __enter__(self) -> Self:
+        outer = self._outer = _innermost.get()
+        _innermost.set(self)
+        self._loop: EventLoopToken = current_token()
+        if self._scope is not None:
+            self._scope.__enter__()
+        if isinstance(self._loop.native_token, asyncio.AbstractEventLoop):
+            self._shield = anyio.CancelScope().__enter__()
+            self._seconds = _seconds.get()
+            self._task = _WatchedTask.current()
+            self._task.blocks.append(self)
+            # A block that cleanup opens gets what is left of the grace, and not a new one.
+            self._latest_end: float = math.inf
+            if outer is not None and outer._task is not None and not self._is_shielded:
+                self._latest_end = outer._grace.ends if outer._grace else outer._latest_end
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        _innermost.set(self._outer)
+        if (task := self._task) is not None:
+            self._task = None
+            task.leave(self)
+            self._leave_the_shield(error)
+        try:
+            return self._scope is not None and bool(self._scope.__exit__(kind, error, traceback))
+        finally:
+            if task is not None:
+                self._pass_the_grace_on(task, error)
+
+    def _leave_the_shield(self, error: BaseException | None) -> None:
+        self._shield.__exit__(None, None, None)
+        if (grace := self._grace) is None:
+            return
+        self._shield.cancel()  # For `check_cancelled` in a thread that the block has left behind.
+        grace.blocks.remove(self)
+        if not grace.blocks:
+            grace.cancel_timer()
+            # Whichever `CancelledError` it is by now: grpc.aio raises a new one of its own.
+            if isinstance(error, asyncio.CancelledError):
+                error.args = (grace.scopes_message,)
+
+    def _pass_the_grace_on(self, task: "_WatchedTask", error: BaseException | None) -> None:
+        grace, outer = self._grace, self._outer
+        if task.blocks:
+            # The block's own deadline began the grace, and an outer scope was cancelled meanwhile.
+            if grace and not self._is_shielded and task.is_in_a_cancelled_scope():
+                began = task.begin_grace(grace.scopes_message, grace.ends)
+                if began and isinstance(error, asyncio.CancelledError):
+                    error.args = (_OUR_MESSAGE,)
+        elif outer and outer._task and outer._grace and self._latest_end == math.inf:
+            # A cancelled parent has been waiting for this task. If a shield kept the task busy, as
+            # for a thread or a write, the parent must still get time for its own cleanup.
+            ends = grace.ends if grace else anyio.current_time() + self._seconds
+            if ends > outer._grace.ends:
+                outer._grace.last_until(ends)
+
+
+class _WatchedTask:
+    """Stands in for one task's `cancel` method, while the task is inside any `cancel_once`.
+
+    anyio cancels again on the loop's very next turn, so the shield must go up at the first call.
+    Nothing else reports that moment, and looking for it on every turn would spin for as long as the
+    task stayed in a shield of its own.
+    """
+
+    def __init__(self, task: asyncio.Task[Any]) -> None:
+        self.task, self._cancel = task, task.cancel
+        self.is_in_a_cancelled_scope = anyio.get_current_task().has_pending_cancellation
+        self.blocks: list[cancel_once] = []
+        task.cancel = self  # type: ignore[method-assign]
+
+    @classmethod
+    def current(cls) -> "_WatchedTask":
+        task = asyncio.current_task()
+        assert task is not None
+        return task.cancel if isinstance(task.cancel, cls) else cls(task)
+
+    def leave(self, block: cancel_once) -> None:
+        self.blocks.remove(block)
+        if not self.blocks:
+            del self.task.cancel
+
+    def __call__(self, msg: Any = None) -> bool:
+        if self.blocks and self._is_from_a_scope(msg):
+            ends = self.task.get_loop().time() + self.blocks[-1]._seconds
+            if self.begin_grace(msg, ends):
+                msg = _OUR_MESSAGE
+        return self._cancel(msg)
+
+    def _is_from_a_scope(self, message: object) -> bool:
+        """And not from `asyncio.timeout`, or from code that cancels a task of its own."""
+        if message is None:
+            return False
+        # The scope may have reached a parent task just now, whose shield already hides it from us.
+        parents = _nearest_cancelled(self.blocks[0]._outer)
+        if parents and parents._grace and parents._grace.scopes_message == message:
+            return True
+        return self.is_in_a_cancelled_scope()
+
+    def begin_grace(self, scopes_message: str, ends: float) -> bool:
+        """For the blocks that are inside the cancelled scope. Returns whether there are any."""
+        blocks = [block for block in self.blocks if block._grace is None]
+        for index, block in enumerate(blocks):
+            block._shield.shield = True  # noqa: SCOPE1 (the grace is its bound)
+            if not self.is_in_a_cancelled_scope():
+                _Grace(blocks[index:], scopes_message, min(ends, block._latest_end))
+                return True
+            block._shield.shield = False  # It did not help, so the scope is further in.
+        return False
+
+
+def _nearest_cancelled(block: cancel_once | None) -> cancel_once | None:
+    while block is not None and block._task is not None:
+        if block._grace is not None:
+            return block
+        block = None if block._is_shielded else block._outer
+    return None
+
+
+def _cleaning_up_in() -> cancel_once | None:
+    if (block := _nearest_cancelled(_innermost.get())) is None or block._grace is None:
+        return None
+    # Behind any other shield, the grace's deadline is out of sight, and so is the cancellation.
+    return block if anyio.current_effective_deadline() <= block._grace.ends + _JUST_AFTER else None
+
+
+def is_cleaning_up() -> bool:
+    """Whether this work has been cancelled, although its awaits may still work."""
+    return _cleaning_up_in() is not None
+
+
+async def stop_if_cancelled() -> None:
+    """Raise the cancellation, during the grace too. For what cleanup must not start or send."""
+    await checkpoint_if_cancelled()
+    if (block := _cleaning_up_in()) is not None:
+        if block._task is not None and block._task.task is asyncio.current_task():
+            raise asyncio.CancelledError(_OUR_MESSAGE)
+        await anyio.sleep_forever()  # The block is a parent's, whose task group will cancel us.
+
+
+def time_left_in_a_thread() -> float:
+    """A thread has no cancel scopes, but its context knows the blocks that it was started in."""
+
+    def on_the_loop(block: cancel_once | None) -> float:
+        due = math.inf
+        while block is not None:
+            if block.was_cancelled or (block._scope is not None and block._scope.cancel_called):
+                return 0.0
+            due = min(due, math.inf if block._scope is None else block._scope.deadline)
+            block = None if block._is_shielded else block._outer
+        return max(0.0, due - anyio.current_time())
+
+    if (block := _innermost.get()) is None:
+        return math.inf
+    try:
+        return anyio.from_thread.run_sync(on_the_loop, block, token=block._loop)
+    except anyio.RunFinishedError:
+        return 0.0

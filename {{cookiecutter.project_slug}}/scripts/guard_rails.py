@@ -14,9 +14,10 @@ from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 
-# A yield inside a scope (101), unshielded cleanup (102), swallowed cancellation (103, 104), a
-# missing await (105), and two ways to misuse a task group (111, 121).
-RULES = "ASYNC101,ASYNC102,ASYNC103,ASYNC104,ASYNC105,ASYNC111,ASYNC121"
+# A yield inside a scope (101), swallowed cancellation (103, 104), a missing await (105), and two
+# ways to misuse a task group (111, 121). If you serve on trio, which gives cleanup no grace, add
+# ASYNC102: an await in `finally` with no shield.
+RULES = "ASYNC101,ASYNC103,ASYNC104,ASYNC105,ASYNC111,ASYNC121"
 # flake8-async knows only anyio's own names, so it is shown a copy that uses them.
 ALIASES = {
     r"bounded_cleanup\(": "anyio.move_on_after(1, shield=True), _(",

@@ -16,7 +16,7 @@ SAMPLES = {
     ),
     "bare_except": ("try:\n    await work()\nexcept:\n    pass", "ASYNC103"),
     "suppressed": ("with contextlib.suppress(BaseException):\n    await work()", "SCOPE2"),
-    "unshielded": (CLEANUP.format("if work:"), "ASYNC102"),
+    "ordinary_cleanup": (CLEANUP.format("if work:"), None),
     "unbounded": (CLEANUP.format("with anyio.CancelScope(shield=True):"), "SCOPE1"),
     "endless": (CLEANUP.format("with anyio.move_on_after(None, shield=True):"), "SCOPE1"),
     "yield_in_scope": ("with anyio.fail_after(1):\n    yield await work()", "ASYNC101"),
@@ -63,7 +63,7 @@ def test_each_rule_fires(findings):
 
 def test_a_file_that_has_passed_is_checked_again_once_it_changes(tmp_path):
     command = [sys.executable, ROOT / "scripts/guard_rails.py", "sample.py"]
-    for name, status in [("good", 0), ("good", 0), ("unshielded", 1), ("unshielded", 1)]:
+    for name, status in [("good", 0), ("good", 0), ("swallowed", 1), ("swallowed", 1)]:
         source = "import anyio\nasync def sample(work):\n" + textwrap.indent(SAMPLES[name][0], " ")
         (tmp_path / "sample.py").write_text(source)
         assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == status

@@ -19,7 +19,7 @@ from my_service.kit.concurrency.deadlines import (
 from my_service.kit.concurrency.drain import Drain, ShuttingDown
 from my_service.kit.concurrency.fanout import fan_out
 from my_service.kit.concurrency.finishing import run_to_end
-from my_service.kit.concurrency.grace import cancel_once, grace_of
+from my_service.kit.concurrency.grace import grace_of
 from my_service.kit.concurrency.native import run_native
 from my_service.kit.concurrency.streams import open_stream
 from my_service.kit.concurrency.workers import open_workers
@@ -179,7 +179,25 @@ def test_a_swallowed_cancellation_ends_after_one_grace_however_deep(stop):
     for outer in LAYERS:
         for inner in LAYERS:
             work = then_hang(outer(then_hang(inner(stubborn))))
-            assert seconds_taken(lambda work=work: stop(work)) == pytest.approx(2), (outer, inner)
+            assert seconds_taken(lambda work=work: stop(work)) == pytest.approx(2.25), (
+                outer,
+                inner,
+            )
+
+
+@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_what_starts_after_a_swallowed_cancellation_still_cleans_up(stop, layer):
+    leases = Leases()
+
+    async def like_a_pool():
+        with suppress(asyncio.CancelledError):
+            await anyio.sleep_forever()
+        await holding(leases)
+
+    work = layer(like_a_pool)
+    assert seconds_taken(lambda: stop(lambda: holding(leases, work))) == pytest.approx(2.04)
+    assert leases.held == 0
 
 
 @pytest.mark.parametrize("seconds", [0, 0.25, 5])
@@ -188,7 +206,7 @@ def test_the_grace_can_be_set(seconds):
         with grace_of(seconds):
             await by_budget(in_a_fan_out(stubborn))
 
-    assert seconds_taken(main) == pytest.approx(1 + seconds)
+    assert seconds_taken(main) == pytest.approx(1 + seconds * 1.25)
 
 
 @pytest.mark.parametrize("layer", [lambda work: work, in_a_fan_out, in_a_producer])
@@ -338,8 +356,7 @@ def test_unshielded_cleanup_survives_cancellation_at_every_step(layer):
                 raise
             leases.held -= 1
 
-        with cancel_once():
-            await layer(work)()
+        await layer(work)()
 
     sweep(scenario, "asyncio", expect=None)
 

@@ -7,6 +7,9 @@
     def test_my_code_survives_any_cancellation(backend):
         sweep(scenario, backend, expect="its result")
 
+It cancels as the service does: on asyncio once, with a grace. That one cancellation also lands in
+each await of the cleanup itself.
+
 The clock is virtual, so the scenario must not use real sockets, threads or processes. trio
 shuffles tasks that are ready together, so there each sweep tries a different interleaving.
 """
@@ -18,6 +21,8 @@ from contextlib import contextmanager
 
 import anyio
 import trio.testing
+
+from my_service.kit.concurrency.grace import cancel_once
 
 
 class Leases:
@@ -32,7 +37,7 @@ class Leases:
         self.held += 1
 
     async def release(self):
-        await anyio.sleep(0.01)  # Like a real close, it does not happen in a cancelled scope.
+        await anyio.sleep(0.01)  # Like a real close, it does not happen if it is cancelled.
         self.held -= 1
 
     @contextmanager
@@ -116,7 +121,8 @@ def sweep(scenario, backend, *, expect, cleanup_bound=1):
         # trio's own start-up steps come in random order, and would shift the count between runs.
         await anyio.wait_all_tasks_blocked()
         leases, tasks, where = Leases(), len(anyio.get_running_tasks()), f"(step {step})"
-        with anyio.CancelScope() as trigger.scope:
+        trigger.scope = anyio.CancelScope()
+        with cancel_once(trigger.scope):
             assert await outcome(leases) == expect, f"wrong outcome {where}"
         trigger.scope = None
         if trigger.fired_at is not None:

@@ -61,4 +61,4 @@ async def in_background_after(
         if started:
             scope.cancel()
             with anyio.CancelScope(shield=True):  # noqa: SCOPE1 (the task has been cancelled)
-                await started.pop()  # noqa: ASYNC102
+                await started.pop()

@@ -219,7 +219,7 @@ def passing_deadline_on(block: cancel_once | None) -> Iterator[None]:
         # The cleanup of those tasks may need to make calls, which a spent deadline would refuse.
         return math.inf if block is None or block.was_cancelled or _task_id() == host else due
 
-    _passed_on.set(block and deadline)
+    _passed_on.set(None if block is None else deadline)
     try:
         yield
     finally:

@@ -5,7 +5,10 @@ await, so `finally: await lock.release()` never releases. Inside `cancel_once`:
 
 1. The task gets one cancellation, at its next await outside a shield.
 2. It then has a grace, in which awaits work as usual.
-3. After the grace, every await is cancelled.
+3. After the grace it is cancelled again, and a quarter of a grace later, so is every await.
+
+That last chance is for work whose first cancellation a library swallowed, as psycopg's pool does if
+a connection comes free at that moment. The query that it then started must be stopped properly too.
 
 The grace is an anyio shield. It goes up as the first cancellation is delivered, and a timer takes
 it down again. On trio there is none: trio's libraries shield their own cleanup.
@@ -28,7 +31,8 @@ DEFAULT_GRACE = 1.0
 # A scope knows its cancellation by the message. A task group in the block cannot see past our
 # shield, so it would take one with anyio's message for its own, and swallow it.
 _OUR_MESSAGE = "cancelled, with a grace in which to clean up"
-_JUST_AFTER = 1e-6
+_LAST_CHANCE = 0.25
+_JUST_AFTER, _TIMERS_ERROR = 1e-6, 0.002
 
 _seconds: ContextVar[float] = ContextVar("grace", default=DEFAULT_GRACE)
 _innermost: ContextVar["cancel_once | None"] = ContextVar("cancel_once", default=None)
@@ -50,30 +54,40 @@ class _Grace:
     """One task's time to clean up. It shields every block that the cancellation has to leave."""
 
     def __init__(self, blocks: list["cancel_once"], scopes_message: str, ends: float) -> None:
-        self.blocks, self.scopes_message = blocks, scopes_message
+        self.blocks, self.scopes_message, self.ends = blocks, scopes_message, ends
+        self.shielded_until = -math.inf
+        self._last_chance = blocks[0]._seconds * _LAST_CHANCE
         self._timer: asyncio.TimerHandle | None = None
         for block in blocks:
             block._grace = self
-        self.last_until(ends)
 
-    def last_until(self, ends: float) -> None:
-        self.ends, loop = ends, asyncio.get_running_loop()
+    def raise_shields(self) -> None:
+        """Until the grace ends, or after that until the last chance does."""
+        loop = asyncio.get_running_loop()
+        now = loop.time() + _TIMERS_ERROR
+        self.shielded_until = self.ends if now < self.ends else self.ends + self._last_chance
         self.cancel_timer()
-        if ends <= loop.time():
-            self._insist()
+        if self.shielded_until <= now:
+            self._lower_shields()
             return
-        self._timer = loop.call_at(ends, self._insist)
+        self._timer = loop.call_at(self.shielded_until, self._lower_shields)
         for block in self.blocks:
             block._shield.shield = True  # noqa: SCOPE1 (the timer is its bound)
             # For `time_left()` to see. The timer comes first, because a scope whose deadline has
-            # passed stays cancelled, and a grace may be extended.
-            block._shield.deadline = ends + _JUST_AFTER
+            # passed could not be used again.
+            block._shield.deadline = self.shielded_until + _JUST_AFTER
+
+    @property
+    def has_a_last_chance_left(self) -> bool:
+        return self._timer is None and self.shielded_until < self.ends + self._last_chance
 
     def cancel_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+            self._timer = None
 
-    def _insist(self) -> None:
+    def _lower_shields(self) -> None:
+        self._timer = None
         for block in self.blocks:
             block._shield.deadline, block._shield.shield = math.inf, False
 
@@ -121,14 +135,14 @@ class cancel_once:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> bool:
+    ) -> bool | None:
         _innermost.set(self._outer)
         if (task := self._task) is not None:
             self._task = None
             task.leave(self)
             self._leave_the_shield(error)
         try:
-            return self._scope is not None and bool(self._scope.__exit__(kind, error, traceback))
+            return None if self._scope is None else self._scope.__exit__(kind, error, traceback)
         finally:
             if task is not None:
                 self._pass_the_grace_on(task, error)
@@ -157,8 +171,9 @@ class cancel_once:
             # A cancelled parent has been waiting for this task. If a shield kept the task busy, as
             # for a thread or a write, the parent must still get time for its own cleanup.
             ends = grace.ends if grace else anyio.current_time() + self._seconds
-            if ends > outer._grace.ends:
-                outer._grace.last_until(ends)
+            if ends > outer._grace.ends or outer._grace.has_a_last_chance_left:
+                outer._grace.ends = max(ends, outer._grace.ends)
+                outer._grace.raise_shields()
 
 
 class _WatchedTask:
@@ -189,7 +204,7 @@ class _WatchedTask:
     def __call__(self, msg: Any = None) -> bool:
         if self.blocks and self._is_from_a_scope(msg):
             ends = self.task.get_loop().time() + self.blocks[-1]._seconds
-            if self.begin_grace(msg, ends):
+            if self._give_a_last_chance() or self.begin_grace(msg, ends):
                 msg = _OUR_MESSAGE
         return self._cancel(msg)
 
@@ -203,13 +218,20 @@ class _WatchedTask:
             return True
         return self.is_in_a_cancelled_scope()
 
+    def _give_a_last_chance(self) -> bool:
+        graces = {each._grace for each in self.blocks if each._grace}
+        ended = [grace for grace in graces if grace.has_a_last_chance_left]
+        for grace in ended:
+            grace.raise_shields()
+        return bool(ended)
+
     def begin_grace(self, scopes_message: str, ends: float) -> bool:
         """For the blocks that are inside the cancelled scope. Returns whether there are any."""
         blocks = [block for block in self.blocks if block._grace is None]
         for index, block in enumerate(blocks):
             block._shield.shield = True  # noqa: SCOPE1 (the grace is its bound)
             if not self.is_in_a_cancelled_scope():
-                _Grace(blocks[index:], scopes_message, min(ends, block._latest_end))
+                _Grace(blocks[index:], scopes_message, min(ends, block._latest_end)).raise_shields()
                 return True
             block._shield.shield = False  # It did not help, so the scope is further in.
         return False
@@ -227,7 +249,8 @@ def _cleaning_up_in() -> cancel_once | None:
     if (block := _nearest_cancelled(_innermost.get())) is None or block._grace is None:
         return None
     # Behind any other shield, the grace's deadline is out of sight, and so is the cancellation.
-    return block if anyio.current_effective_deadline() <= block._grace.ends + _JUST_AFTER else None
+    is_in_sight = anyio.current_effective_deadline() <= block._grace.shielded_until + _JUST_AFTER
+    return block if is_in_sight else None
 
 
 def is_cleaning_up() -> bool:

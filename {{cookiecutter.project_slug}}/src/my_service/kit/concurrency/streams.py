@@ -25,9 +25,9 @@ Producer = Callable[[Emit[T]], Awaitable[object]]
 
 log = logging.getLogger(__name__)
 
-# `emit` gives other tasks a turn once an item has waited this long. A task switch for each item
-# would cost more than a small item does.
-_LONGEST_TURN = 0.002
+# `emit` gives other tasks a turn once an item has waited this long, or this many are waiting. A
+# task switch for each item would cost more than a small item does.
+_LONGEST_TURN, _ITEMS_PER_TURN = 0.002, 256
 
 
 class Change:
@@ -85,7 +85,8 @@ class Stream(Generic[T]):
         return bool(self._items)
 
     async def _emit(self, item: T) -> None:
-        if self._items and time.monotonic() > self._turn_ends:
+        waiting = len(self._items)
+        if waiting and (waiting % _ITEMS_PER_TURN == 0 or time.monotonic() > self._turn_ends):
             await checkpoint()
             self._turn_ends = time.monotonic() + _LONGEST_TURN
         await stop_if_cancelled()
@@ -119,8 +120,8 @@ def open_stream(
     block early cancels the producer and waits for it, without an error.
 
     While `buffer` items are unread, `emit` waits, inside `while_full()`. The producer's own child
-    tasks may call `emit` too. Once the producer is cancelled, `emit` raises the cancellation, during
-    its cleanup too.
+    tasks may call `emit` too. Once the producer is cancelled, `emit` raises the cancellation,
+    during its cleanup too.
     """
     check_limit(buffer, "buffer")
     return _open(Stream(buffer, while_full), produce)

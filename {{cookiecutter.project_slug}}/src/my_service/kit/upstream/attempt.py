@@ -84,7 +84,7 @@ class Attempt(httpx.AsyncByteStream):
                     raise self._timeout(self._waiting_for(), error.seconds) from error.__cause__
                 raise
         except BaseException as error:
-            await self._end(error)  # noqa: ASYNC102 (it has its own shield)
+            await self._end(error)
             raise
         finally:
             self._in_step = False

@@ -6,8 +6,7 @@ passes it to `Exchange.fail`, and `_tell` is the one place that writes an error 
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
 import anyio
@@ -38,8 +37,8 @@ MESSAGES_PER_CHECKPOINT = 32
 _INTERRUPTIONS = ("budget_exceeded", "shutting_down")
 # Closing on an unread upload resets the connection, and the client may lose the reply.
 _UPLOAD_GRACE = 1.0
-# At a deadline, cancelled work gets this long to clean up and send the error itself. If its cleanup,
-# a thread or a side effect keeps it for longer, the error is sent without waiting.
+# At a deadline, cancelled work gets this long to clean up and send the error itself. If a thread,
+# a side effect or the cleanup keeps it for longer, the error is sent without waiting.
 _UNWINDING = 0.25
 # From version 2.4 of the ASGI specification, Starlette's streams expect `send` to raise when the
 # client has gone. We report that through `receive`, so we tell the app that the version is 2.3.
@@ -129,16 +128,15 @@ class Exchange:
         if departure.handler.cancelled_caught or was_cut:
             raise departure.as_problem()
 
-    @contextmanager
-    def background_task(self) -> Iterator[None]:
-        """The block has a budget of its own. If that or shutdown cuts it, the app is not told."""
+    async def run_background_task(self, task: Callable[[], Awaitable[object]]) -> None:
+        """It has a budget of its own. If that or shutdown cuts it, the app is not told."""
         handler = self.departure.handler
         # From here on, the request's own budget and its place in the drain cancel nothing.
         handler.shield, handler.deadline = True, math.inf
         self._restart_budget()
         try:
             with self._drain.hold(), budget(self._seconds, "the request"):
-                yield
+                await task()
         except (BudgetExceeded, ShuttingDown) as error:
             self._cut_in_the_background = error
         finally:
@@ -175,8 +173,9 @@ class Exchange:
 
     async def keep_own_deadline(self) -> None:
         """Return once the budget is spent and answered for. A thread may keep the app going."""
-        while self._budget and (due := self._budget.due + _UNWINDING) > anyio.current_time():
-            await anyio.sleep_until(due)
+        assert self._budget is not None
+        while (left := self._budget.due + _UNWINDING - anyio.current_time()) > 0:  # noqa: ASYNC110
+            await anyio.sleep(left)  # Then look again, because a reply restarts the budget.
         if not self.departure.happened:
             await self._answer_from_outside(report(BudgetExceeded("the request", self._seconds)))
 

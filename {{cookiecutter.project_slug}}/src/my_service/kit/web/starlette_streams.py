@@ -46,7 +46,7 @@ def _mend_event_source() -> None:
             async with closing(stream):
                 yield
 
-    routing._closing_stream = closing_with_a_grace  # type: ignore[assignment]
+    routing._closing_stream = closing_with_a_grace
 
 
 def _mend_streaming_response() -> None:
@@ -74,7 +74,7 @@ def _mend_streaming_response() -> None:
                 failure = error
                 closing.shield = True  # noqa: SCOPE1 (the next line bounds it)
                 closing.deadline = anyio.current_time() + _CLOSING_TIME
-                await _close(generators)  # noqa: ASYNC102
+                await _close(generators)
         if closing.cancelled_caught:
             log.warning("closing a stream's generator gave up after %g s", _CLOSING_TIME)
         if failure is not None:

@@ -1,7 +1,7 @@
 """Keep a deadline from undoing a `yield` dependency's commit, and its cleanup from hanging."""
 
 import logging
-from functools import cache
+from functools import cache, partial
 
 import anyio
 from starlette.background import BackgroundTask
@@ -29,8 +29,7 @@ def contain_background_tasks() -> None:
     async def call_contained(self: BackgroundTask) -> None:
         exchange = current_visit()
         if isinstance(exchange, Exchange) and exchange.status is not None:
-            with exchange.background_task():
-                await call(self)
+            await exchange.run_background_task(partial(call, self))
         else:
             await call(self)
 

@@ -99,7 +99,7 @@ class Connections(httpx.AsyncBaseTransport):
             await stream.aclose()
             raise httpx.ConnectError(cause_of(error)) from None
         except BaseException:
-            await stream.aclose()  # noqa: ASYNC102 (it never waits)
+            await stream.aclose()
             raise
 
     async def _take_idle(self, key: _Key) -> Connection | None:

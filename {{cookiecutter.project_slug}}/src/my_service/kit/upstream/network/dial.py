@@ -97,4 +97,4 @@ async def _connect_to_any(addresses: list[str], port: int) -> TcpStream:
         return connected.pop()
     finally:
         for surplus in connected:
-            await surplus.aclose()  # noqa: ASYNC102 (it never waits)
+            await surplus.aclose()

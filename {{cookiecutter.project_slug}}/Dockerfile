@@ -15,6 +15,9 @@ FROM python:3.13-slim
 COPY --from=build /opt/venv /opt/venv
 # On this address the service refuses to start without APP_API_KEYS or APP_AUTH=none.
 ENV APP_HOST=0.0.0.0
+# [agent only] # What must outlive the process, so that a repeated chat does not repeat its side effect.
+# [agent only] ENV APP_STATE_DIR=/state
+# [agent only] RUN install -d -o 10001 -g 10001 /state
 USER 10001:10001
 EXPOSE 8000
 # PID 1 must collect orphaned processes, or they stay as zombies. It passes SIGTERM to the service.

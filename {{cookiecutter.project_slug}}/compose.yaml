@@ -13,6 +13,7 @@ services:
       # [storage:end]
     ports: ["127.0.0.1:8000:8000"]
     read_only: true
+    # [agent only] volumes: ["state:/state"]
     # Longer than delay + drain + cleanup + 1 s. The default, 10 s, would cut the drain short.
     stop_grace_period: 30s
   # [storage:start]
@@ -28,3 +29,5 @@ services:
 volumes:
   database:
   # [storage:end]
+# [agent only] volumes:
+# [agent only]   state:

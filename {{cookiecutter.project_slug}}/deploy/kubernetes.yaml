@@ -19,11 +19,15 @@ spec:
       terminationGracePeriodSeconds: 30
       enableServiceLinks: false # A Service named "app" would set APP_PORT.
       automountServiceAccountToken: false
+      # [agent only] volumes:
+      # [agent only]   - { name: state, emptyDir: {} } # It outlives the container, but not the pod.
       containers:
         - name: service
           image: "my-service:0.1.0"
           ports:
             - { name: http, containerPort: 8000 }
+          # [agent only] volumeMounts:
+          # [agent only]   - { name: state, mountPath: /state }
           envFrom:
             - secretRef: { name: "my-service" }
           env:

@@ -55,3 +55,43 @@ async def test_a_second_loop_may_add_effects_only_if_it_has_another_question():
     with pytest.raises(RepeatRefused):
         await job.loop(journal, "second", ["#8"])
     assert job.refunds == ["7", "8"]
+
+
+async def plans(journal, *loops):
+    """Each loop is a toolbox's name, a prompt, and the tool that its model would call."""
+    given = []
+    for toolbox, prompt, tool in loops:
+
+        async def ask(turn, emit, tool=tool):
+            return Step("", [ToolCall("c", tool, "{}")] if tool else [], "stop", Usage())
+
+        turn = Turn([{"role": "system", "content": prompt}, {"role": "user", "content": "q"}])
+        step, replayed = await journal.step(ask, turn, None, toolbox)
+        given.append(("".join(call.name for call in step.tool_calls), replayed))
+    return given
+
+
+@pytest.mark.parametrize("guards_toolbox", ["", "its own"])
+async def test_a_step_goes_only_to_the_loop_that_made_it_whatever_the_prompts(guards_toolbox):
+    job = Job()
+    for time in range(3):
+        loops = (guards_toolbox, f"Guard at {time}", ""), ("", f"Help at {time}", "refund")
+        assert await plans(await job.journal(), *loops) == [("", False), ("refund", time > 0)]
+
+
+async def test_a_second_loop_does_not_inherit_the_firsts_step():
+    job, first, second = Job(), ("", "First", "refund"), ("", "Second", "search")
+    await plans(await job.journal(), first)
+    assert await plans(await job.journal(), first, second) == [("refund", True), ("search", False)]
+
+
+@pytest.mark.parametrize("says_whose", [True, False], ids=["format 4", "format 3"])
+async def test_a_guard_that_a_deploy_adds_does_not_take_the_main_loops_step(says_whose):
+    job = Job()
+    await plans(await job.journal(), ("", "Help", "refund"))
+    if not says_whose:
+        [record] = (await job.shelf.open("job", None))[0].values()
+        del record["loop"]
+    loops = ("its own", "Guard", ""), ("", "Help more", "other"), ("", "Check", "search")
+    expected = [("", False), ("refund", True), ("search", False)]
+    assert await plans(await job.journal(), *loops) == expected

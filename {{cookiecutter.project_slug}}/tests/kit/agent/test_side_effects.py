@@ -7,6 +7,8 @@ import pytest
 
 from my_service.demo import model
 from my_service.demo.server import Call
+from my_service.kit import Problem
+from my_service.kit.agent import claims
 from my_service.kit.agent.shelf import MemoryShelf
 
 from ..fixture.tools import Context, tool
@@ -178,9 +180,45 @@ def test_with_a_key_a_repeat_goes_on_from_where_the_first_attempt_failed(serve, 
     assert (len(refunds(upstream)), len(upstream.calls_to(model.PATH))) == (1, 3)
 
 
-def test_tools_keys_derive_from_the_requests_key_and_caller(serve, upstream):
+def test_a_keyed_chat_does_not_run_it_again_in_another_process_or_after_a_restart(
+    serve, upstream, tmp_path
+):
+    def start():
+        shared = {}
+        shared["database_url"] = f"sqlite:///{tmp_path / 'data.db'}"  # [storage]
+        return serve(add_refund, **shared)
+
+    expected = "repeat_refused"
+    expected = "done"  # [storage]
+    first, beside = start(), start()
+    assert ending(first.post("/v1/chat", json=QUESTION, headers=KEY)) == "done"
+    first.kill()
+    for service in (beside, start()):
+        for _ in range(2):
+            assert ending(service.post("/v1/chat", json=QUESTION, headers=KEY)) == expected
+    assert len(refunds(upstream)) == 1
+    another = {"idempotency-key": "another"}
+    assert ending(beside.post("/v1/chat", json=QUESTION, headers=another)) == "done"
+    assert not any(b"private" in each.read_bytes() for each in tmp_path.glob("*/claims.db"))
+
+
+@pytest.mark.anyio
+async def test_a_claim_lasts_a_day_and_one_that_cannot_be_written_is_a_refusal(
+    tmp_path, monkeypatch, caplog
+):
+    assert [await claims.claim(tmp_path, "job", each) for each in "aba"] == [True, False, True]
+    monkeypatch.setattr(claims, "KEPT_FOR", -1)
+    assert [await claims.claim(tmp_path, "old", each) for each in "ab"] == [True, True]
+    with pytest.raises(Problem, match="could not be recorded"):
+        await claims.claim(tmp_path / "claims.db/not a folder", "job", "a")
+    assert "APP_STATE_DIR" in caplog.text
+
+
+def test_tools_keys_derive_from_the_requests_key_and_caller(serve, upstream, tmp_path):
     upstream.scripts[model.PATH] = refund_then(say_ok, REFUND, REFUND)
-    first, second = (serve(add_refund, api_keys="a,b") for _ in range(2))
+    first, second = (  # As on two machines.
+        serve(add_refund, api_keys="a,b", state_dir=tmp_path / each) for each in "12"
+    )
     attempts = [(first, "a", "k"), (second, "a", "k"), (first, "b", "k"), (first, "a", "other")]
     for service, caller, key in [*attempts, (first, "a", ""), (first, "a", "")]:
         headers = {"authorization": f"Bearer {caller}", "idempotency-key": key}

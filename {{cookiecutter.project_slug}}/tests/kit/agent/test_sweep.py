@@ -1,5 +1,7 @@
 from my_service.demo.model import delta
 from my_service.kit.agent.contract import Turn
+from my_service.kit.agent.errand import Errand
+from my_service.kit.agent.journal import Journal
 from my_service.kit.agent.loop import Loop
 from my_service.kit.agent.model import Model
 from my_service.kit.agent.models.chat_api import ChatApi
@@ -34,8 +36,13 @@ async def whole_turn(leases):
         max_steps=2,
         max_tool_calls=3,
     )
+
+    async def produce(emit):
+        with Journal().active():
+            await Errand().run(lambda: agent(Turn([]), emit))
+
     with budget(60, "turn"):
-        async with open_stream(lambda emit: agent(Turn([]), emit), buffer=1) as events:
+        async with open_stream(produce, buffer=1) as events:
             return [event.name async for event in events]
 
 

@@ -3,12 +3,15 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import anyio
 import pytest
 
 from my_service.demo import model
 from my_service.kit import Event
+from my_service.kit.agent import Registry, answer_of, open_toolbox
 from my_service.kit.agent.contract import Ending, ToolCall
 
 from ..agent.chat import results, search
@@ -23,7 +26,7 @@ from ..agent.refunds import (
     wrap_the_loop,
 )
 from ..fixture import app as app_module
-from ..fixture.tools import tool
+from ..fixture.tools import Context, tool
 from ..support.events import ending, read_events
 from ..support.service import raw_request
 from ..support.upstream import quick_source
@@ -183,3 +186,41 @@ def test_an_approved_call_waits_for_its_tool(serve, upstream, tmp_path):
     service.kill()
     answer(service := serve(add_the_tool_late, **database), run, call)
     assert [each["outcome"] for each in finished(service, run)["effects"]] == ["done"]
+
+
+def guard_the_loop(has_its_own_toolbox):
+    ask_first()
+    open_agent = app_module.open_agent
+
+    async def open_guarded(runtime, resources):
+        main = guard = await open_agent(runtime, resources)
+        if has_its_own_toolbox:
+            toolbox = await open_toolbox(runtime, Registry(), Context(resources))
+            guard = replace(main, ask_model=main.ask_model.offering(toolbox), run_tool=toolbox.run)
+
+        async def agent(turn, emit):
+            now = replace(guard, system_prompt=f"Guard. It is {time.time()}.")
+            assert await answer_of(now, turn.messages[-1]["content"]) == "safe"
+            return await main(turn, emit)
+
+        return agent
+
+    app_module.open_agent = open_guarded
+
+
+@pytest.mark.parametrize("has_its_own_toolbox", [True, False])
+def test_a_guard_with_the_time_in_its_prompt_leaves_the_approved_call_to_its_loop(
+    serve, upstream, has_its_own_toolbox
+):
+    def script(call):
+        is_guard = call.json["messages"][0]["content"].startswith("Guard")
+        model.say(call, "safe") if is_guard else refund_then(say_ok)(call)
+
+    upstream.scripts[model.PATH] = script
+    service = serve(partial(guard_the_loop, has_its_own_toolbox))
+    run = start_run(service)
+    answer(service, run, asked(service, run)[0])
+    assert (finished(service, run)["status"], len(refunds(upstream))) == ("succeeded", 1)
+    assert results(upstream) == [REFUNDED]
+    prompts = [call.json["messages"][0]["content"][:4] for call in upstream.calls_to(model.PATH)]
+    assert prompts == ["Guar", "Help", "Guar", "Help"]

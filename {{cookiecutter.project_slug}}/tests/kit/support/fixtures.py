@@ -31,12 +31,13 @@ def environment(app_settings, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in developers_variables():
         monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     for name, value in as_variables(app_settings).items():
         monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
-def serve(main, app_settings, backend, tmp_path_factory):
+def serve(main, app_settings, backend, tmp_path, tmp_path_factory):
     """Start the service in a process of its own. Keywords are settings: `call_timeout=0.3`.
 
     Afterwards it must exit 0 on SIGTERM, with no traceback in its log.
@@ -45,7 +46,8 @@ def serve(main, app_settings, backend, tmp_path_factory):
 
         def start(setup=None, *, env=None, ready=True, **changes):
             given = {"port": 0, "backend": backend, "drain_timeout": 1} | app_settings | changes
-            service = Service(main, given, env or {}, setup, tmp_path_factory.mktemp("service"))
+            env = {"XDG_STATE_HOME": str(tmp_path)} | (env or {})
+            service = Service(main, given, env, setup, tmp_path_factory.mktemp("service"))
             stack.enter_context(service)
             if ready:
                 service.wait_until_ready()

@@ -30,6 +30,13 @@ class Turn:
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The client's own, in OpenAI's format. A call to one ends the turn: see `Ending`."""
 
+    def __post_init__(self) -> None:
+        if ours := self.options.keys() & {"model", "messages", "stream", "stream_options", "tools"}:
+            raise ValueError(
+                f"a turn's options may not set {', '.join(sorted(ours))}. For another model, give "
+                "a Loop another `ask_model`."
+            )
+
     def after(self, *messages: Message) -> "Turn":
         """For the next step. A `tool_choice` that forced a call at every step would never end."""
         options = dict(self.options)

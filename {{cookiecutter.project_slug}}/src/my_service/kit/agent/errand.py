@@ -16,8 +16,9 @@ from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
 from .contract import Ending, Step, ToolCall, ToolResult, Turn, Usage
-from .journal import current_journal
+from .journal import OutsideATurn, current_journal
 
+AgentCall = Callable[[], Awaitable[Ending]]
 AskModel = Callable[[Turn, Emit[Event]], Awaitable[Step]]
 
 NOBODY_TO_ASK = ToolResult(
@@ -50,8 +51,14 @@ _current: ContextVar["Errand | None"] = ContextVar("errand", default=None)
 _outermost: ContextVar[ToolCall | None] = ContextVar("outermost", default=None)
 
 
+def is_in_a_turn() -> bool:
+    return _current.get() is not None
+
+
 def current_errand() -> "Errand":
-    return _current.get() or Errand()
+    if (errand := _current.get()) is None:
+        raise OutsideATurn
+    return errand
 
 
 @dataclass
@@ -63,7 +70,7 @@ class Errand:
     trimmer: Trimmer | None = None
     spent: Usage = field(default_factory=Usage)
 
-    async def run(self, agent: Callable[[], Awaitable[Ending]]) -> Ending:
+    async def run(self, agent: AgentCall) -> Ending:
         """Call it with the turn's journal active. What earlier attempts spent still counts."""
         self.spent, token = current_journal().usage(), _current.set(self)
         try:

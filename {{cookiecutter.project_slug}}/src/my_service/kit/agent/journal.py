@@ -72,8 +72,18 @@ _loops_calls: ContextVar[list[ToolCall] | None] = ContextVar("loops_calls", defa
 _inner_effects: ContextVar[tuple[list[Effect], ...]] = ContextVar("inner_effects", default=())
 
 
+class OutsideATurn(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "a loop or a toolbox needs a turn, which has its caller, token cap and journal. "
+            "Call the agent through answer_of or run_turn."
+        )
+
+
 def current_journal() -> "Journal":
-    return _current.get() or Journal()
+    if (journal := _current.get()) is None:
+        raise OutsideATurn
+    return journal
 
 
 class Journal:
@@ -96,6 +106,8 @@ class Journal:
         self._job, self._write, self._overlapping = job or os.urandom(16).hex(), write, overlapping
         self._records = dict(earlier or {})
         self._times_asked: Counter[str] = Counter()
+        self._loops_that_asked: Counter[tuple[str, str]] = Counter()
+        self._steps_given: set[str] = set()
         self._keys: dict[ToolCall, str] = {}
         self._answered: list[tuple[list[Message], set[str]]] = []
 
@@ -145,35 +157,50 @@ class Journal:
         return None if "claim" in record or record["result"] is not None else key
 
     async def step(
-        self, ask: Callable[[Turn, Emit[Event]], Awaitable[Step]], turn: Turn, emit: Emit[Event]
+        self,
+        ask: Callable[[Turn, Emit[Event]], Awaitable[Step]],
+        turn: Turn,
+        emit: Emit[Event],
+        toolbox: str = "",
     ) -> tuple[Step, bool]:
-        """Return the model's next step, and whether it comes from an earlier attempt."""
+        """Return the model's next step, and whether it comes from an earlier attempt.
+
+        A prompt may change between attempts, so it cannot tell two loops apart. A loop is known by
+        the name of its `toolbox`, and by how many with that name asked this question before it.
+        """
         if self._write is None:
             return await ask(turn, emit), False
         question = records.question_key(turn.messages, _within.get())
         key = question + records.prompt_key(turn.messages)
+        loop = [toolbox, self._loops_that_asked[question, toolbox]]
+        self._loops_that_asked[question, toolbox] += 1
         self._times_asked[key] += 1
         first_time = self._times_asked[key] == 1
         key += str(self._times_asked[key])
         if first_time and key not in self._records:
-            key = self._plan_for(question) or key
+            key = self._plan_for(question, loop) or key
         _plan.set(key)
+        self._steps_given.add(key)
         if record := self._records.get(key):
             step = records.step_from(record["result"])
             if step.text:
                 await emit(Event("token", {"text": step.text}))
             return step, True
         step = await ask(turn, emit)
-        record = records.step_record(step)
+        record = {**records.step_record(step), "loop": loop}
         if await self._write(key, record) != record:
             detail = "another attempt at this request is in progress"
             raise Problem(409, "conflict", detail, {"retry-after": "1"})
         return step, False
 
-    def _plan_for(self, question: str) -> str | None:
-        """A step from under another system prompt. Its tools may have run, so it still stands."""
-        same = (key for key in self._records if key.startswith(question))
-        return next((key for key in same if self._records[key]["result"]["tool_calls"]), None)
+    def _plan_for(self, question: str, loop: list[Any]) -> str | None:
+        """This loop's step from under another prompt. Its tools may have run, so it stands."""
+        for key, record in self._records.items():
+            # Stored formats 1 to 3 do not say whose it is. It goes to the main toolbox's loop.
+            is_its_own = key.startswith(question) and record.get("loop", ["", loop[1]]) == loop
+            if is_its_own and key not in self._steps_given and record["result"]["tool_calls"]:
+                return key
+        return None
 
     async def run_repeatable(self, call: ToolCall, run: Run) -> ToolResult:
         run = partial(_owning_up, run)

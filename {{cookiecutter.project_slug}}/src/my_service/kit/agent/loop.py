@@ -10,9 +10,10 @@ from ..concurrency.fanout import fan_out
 from ..concurrency.streams import Emit
 from ..events import Event
 from ..problems import Problem
-from .contract import Agent, Ending, Step, ToolCall, ToolResult, Turn, Usage, wants_json
+from .contract import Ending, Step, ToolCall, ToolResult, Turn, Usage, wants_json
 from .errand import AskModel, current_errand
 from .journal import current_journal
+from .toolbox import Toolbox
 
 # A model that was only asked for JSON in its prompt may wrap it in Markdown.
 _FENCE = re.compile(r"\A\s*```(?:json)?(.*)```\s*\Z", re.DOTALL)
@@ -66,7 +67,10 @@ class Loop:
 
         is_json = wants_json(turn.options)
         ask = partial(current_errand().ask, self.ask_model)
-        step, replayed = await current_journal().step(ask, turn, emit_no_text if is_json else emit)
+        toolbox = getattr(self.run_tool, "__self__", None)
+        name = toolbox.name if isinstance(toolbox, Toolbox) else ""
+        shown = emit_no_text if is_json else emit
+        step, replayed = await current_journal().step(ask, turn, shown, name)
         if is_json and step.text and not step.tool_calls:
             await emit(Event("token", {"text": _FENCE.sub(r"\1", step.text)}))
         if step.state:
@@ -102,19 +106,3 @@ class Loop:
             result = await current_journal().decline(call, ToolResult("failed", words))
         await emit(Event("tool_result", {"id": call.id, "name": call.name, **vars(result)}))
         return result.content
-
-
-async def answer_of(agent: Agent, question: str) -> str:
-    """Use an agent inside a tool. It shares the turn's caller, token cap and cancellation."""
-    text: list[str] = []
-
-    async def keep_the_last_steps_text(event: Event) -> None:
-        if event.name == "token":
-            text.append(event.data["text"])
-        elif event.name == "tool_call":
-            text.clear()
-
-    ending = await agent(Turn([{"role": "user", "content": question}]), keep_the_last_steps_text)
-    if ending.finish_reason != "stop":
-        text.append(f"\n[cut off: {ending.finish_reason}]")
-    return "".join(text)

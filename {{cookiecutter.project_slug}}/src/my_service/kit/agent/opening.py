@@ -1,7 +1,7 @@
 """Open the model and the tools that the settings name."""
 
 from collections import ChainMap
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import anyio
 from ..runtime.environment import require_extra
 from ..runtime.lifespan import Runtime
 from ..runtime.settings import KitSettings, ModelChoice
+from ..web.state import STATE_KEY
 from .model import Model
 from .models.api import Api, with_options
 from .models.chat_api import ChatApi
@@ -17,19 +18,42 @@ from .registry import Context, Tool
 from .toolbox import Toolbox
 
 
-async def open_toolbox(
-    runtime: Runtime[KitSettings], tools: dict[str, Tool], context: Context[Any]
-) -> Toolbox:
-    """These tools, and those of the servers in APP_MCP_CONFIG, until shutdown."""
-    settings = runtime.settings
-    mcp_tools: dict[str, Tool] = {}
-    if settings.mcp_config is not None:
-        require_extra("mcp", "APP_MCP_CONFIG")
-        from .mcp.servers import open_servers  # Importing the SDK takes most of a second.
+@dataclass(frozen=True)
+class _McpTools:
+    """Provided by the main toolbox, so that no other starts the servers again."""
 
-        mcp_tools = await open_servers(runtime, settings.mcp_config)
-    every_tool = ChainMap(mcp_tools, tools)
-    return Toolbox(every_tool, context, runtime.policy, settings.max_tool_result_chars)
+    tools: dict[str, Tool]
+
+
+async def open_toolbox(
+    runtime: Runtime[KitSettings],
+    tools: dict[str, Tool],
+    context: Context[Any],
+    *,
+    main: bool | None = None,
+) -> Toolbox:
+    """A toolbox of these tools, until shutdown.
+
+    The main toolbox also has those of the servers in APP_MCP_CONFIG. It is the first that is
+    opened. To open another before it, pass `main=False`.
+    """
+    settings, provided = runtime.settings, runtime.state[STATE_KEY]
+    limits = runtime.policy, settings.max_tool_result_chars
+    is_main = _McpTools not in provided if main is None else main
+    if not is_main:
+        return Toolbox(tools, context, *limits, name=f"with {' '.join(sorted(tools))}")
+    if _McpTools not in provided:
+        runtime.provide(_McpTools(await _open_mcp_servers(runtime)))
+    return Toolbox(ChainMap(provided[_McpTools].tools, tools), context, *limits)
+
+
+async def _open_mcp_servers(runtime: Runtime[KitSettings]) -> dict[str, Tool]:
+    if runtime.settings.mcp_config is None:
+        return {}
+    require_extra("mcp", "APP_MCP_CONFIG")
+    from .mcp.servers import open_servers  # Importing the SDK takes most of a second.
+
+    return await open_servers(runtime, runtime.settings.mcp_config)
 
 
 async def open_model(runtime: Runtime[KitSettings], toolbox: Toolbox) -> Model:

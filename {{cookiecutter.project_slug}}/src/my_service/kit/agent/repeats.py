@@ -3,26 +3,32 @@
 Three things tell a client, or us, that a request must not simply be done twice:
 
 - A failure after a tool has started is a 424, a status that no client retries by itself.
-- A request with an `Idempotency-Key` has a journal, and a repeat of it goes on from there.
+- A request with an `Idempotency-Key` has a journal, and a repeat of it goes on from there. If the
+  journal was in the memory of another process, the repeat is refused: see `claims.py`.
 - The SDKs of OpenAI and Anthropic also retry when they get no reply at all, and number their
   attempts in a header. Such a retry runs a tool that is not repeatable only if this process knows
   that the attempt before it started none. That attempt may have gone to another replica.
 """
 
-from collections.abc import AsyncIterator, Callable
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import cache, partial
 
 import anyio
 
 from ..problems import Problem
+from ..runtime.lifespan import Runtime
 from ..web.exchange import Exchange
+from ..web.state import provided
+from .claims import claim
 from .contract import Turn
 from .journal import Effect, Journal, RepeatRefused
 from .records import digest
 from .shelf import Shelf
 
 _RETRIED_STATUSES = (408, 409, 429)  # And every 5xx.
+_TURNS_SO_FAR = "turns_so_far"
 _RETRY_ARRIVES_WITHIN = 15  # The SDKs wait 8 s at most.
 
 
@@ -39,6 +45,11 @@ class Repeats:
         """Run the block with the right journal for this request."""
         key = exchange.headers.get(b"idempotency-key", b"").decode("latin-1")
         number = exchange.headers.get(b"x-stainless-retry-count")
+        # A route may ask several questions. Each has a journal of its own.
+        earlier_turns = exchange.scope.get(_TURNS_SO_FAR, 0)
+        exchange.scope[_TURNS_SO_FAR] = earlier_turns + 1
+        if key and earlier_turns:
+            key += f"\n{earlier_turns}"  # No header has a line break, so no client has this key.
         caller = await self._as_first_known(exchange.caller, key) if key else exchange.caller
         # `request()` is a hash of all the messages. It is lazy, because most requests never use it.
         asked = [turn.messages, *filter(None, [turn.options, turn.tools])]
@@ -54,6 +65,10 @@ class Repeats:
         if key and await journal.remember("request", request()) != request():
             raise Problem(422, "invalid_request", "that Idempotency-Key had another body")
         journal.watchers.append(partial(self._before_effect, request, trusted))
+        if key and not self._shelf.shared:
+            holder = await journal.remember("holder", os.urandom(16).hex())
+            folder = provided(exchange.scope, Runtime).settings.state_dir
+            journal.watchers.append(partial(_if_claimed, partial(claim, folder, job, holder)))
         exchange.explain_failures(partial(_after_effects, journal))
         try:
             with journal.active():
@@ -96,6 +111,14 @@ class Repeats:
 
     def _unexpired(self, request: str) -> list[float]:
         return [due for due in self._harmless.pop(request, ()) if due > anyio.current_time()]
+
+
+@asynccontextmanager
+async def _if_claimed(claim: Callable[[], Awaitable[bool]], effect: Effect) -> AsyncIterator[None]:
+    if not await claim():
+        because = "an earlier request with this Idempotency-Key had a side effect"
+        raise RepeatRefused(effect.call.name, because)
+    yield
 
 
 def _after_effects(journal: Journal, problem: Problem) -> Problem:

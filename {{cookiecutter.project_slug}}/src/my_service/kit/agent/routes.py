@@ -24,7 +24,7 @@ from ..web.sse import EventStream
 from ..web.state import provided
 from .contract import Agent, Ending, Message, Turn, Usage
 from .errand import Errand
-from .foreign import stoppable
+from .foreign import with_the_deadline
 from .messages import EXAMPLE, Messages, StrictBody
 from .paragraphs import Paragraphs
 from .repeats import Repeats
@@ -70,7 +70,7 @@ class Chats:
         shelf: Shelf | None = None,
         continuing: Callable[[Agent, str, str], Agent] | None = None,  # [storage]
     ) -> None:
-        self.agent, self.shelf = stoppable(agent), shelf or MemoryShelf()
+        self.agent, self.shelf = with_the_deadline(agent), shelf or MemoryShelf()
         self.repeats = Repeats(self.shelf)
         self._continuing = continuing  # [storage]
 

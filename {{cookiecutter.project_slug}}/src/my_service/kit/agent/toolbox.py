@@ -37,11 +37,14 @@ class Toolbox:
     context: Context[Any]
     policy: Policy
     max_chars: int
+    name: str = ""
+    """The journal tells loops apart by this. The main toolbox has none."""
     _retriers: dict[str, Retrier] = field(default_factory=dict)
 
     def only(self, *names: str) -> "Toolbox":
         """Some of the tools that it has now, for another agent."""
-        return replace(self, tools={name: self.tools[name] for name in names})
+        tools = {name: self.tools[name] for name in names}
+        return replace(self, tools=tools, name=f"{self.name} only {' '.join(sorted(names))}")
 
     def schemas(self) -> list[dict[str, Any]]:
         return [

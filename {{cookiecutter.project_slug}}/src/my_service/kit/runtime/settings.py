@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import re
+from pathlib import Path  # [agent]
 from typing import (
     Annotated,
     Any,
@@ -268,6 +269,9 @@ class KitSettings(BaseSettings):
     max_tool_result_chars: Limit = 32_000
     # A JSON file with an `mcpServers` object. Needs the `mcp` extra.
     mcp_config: FilePath | None = None
+    # Without a database, where the hashes of keyed chats that had a side effect are kept. Unset, it
+    # is under XDG_STATE_HOME or ~/.local/state.
+    state_dir: Path | None = None
 
     def budget_of_a_chat(self) -> float:
         given = self.model_fields_set

@@ -11,7 +11,7 @@ import anyio
 import sqlalchemy as sa
 
 from ..agent.contract import Agent
-from ..agent.foreign import stoppable
+from ..agent.foreign import with_the_deadline
 from ..agent.routes import Chats
 from ..concurrency.cleanup import bounded_cleanup
 from ..concurrency.periodic import every
@@ -76,7 +76,7 @@ async def open_storage(
         await runtime.start("adoption", partial(every, 10, adopt, timeout=10))
 
     watch = Watch(database)
-    runner = Runner(for_runs, stoppable(agent), runtime, watch)
+    runner = Runner(for_runs, with_the_deadline(agent), runtime, watch)
     runtime.on_drain(runner.wait_for_effects)
     engine = await runtime.enter(open_engine(for_upkeep.engine, own, runner, replica, settings))
     turns = StoredTurns(database, replica, settings.max_body_bytes, settings.max_history_chars)

@@ -65,20 +65,22 @@ def show_problem(url: str) -> str:
     return str(problem["code"])
 
 
-def show_abandoned_write(url: str) -> object:
-    """Hang up during the charge, and return the counts of charges and orders afterwards."""
+def hang_up(method: str, url: str, counts_url: str, first: str, then: str) -> object:
+    """Leave once `first` has been counted, and return the counts once `then` has."""
 
     def counts_once(name: str) -> object:
         deadline = time.monotonic() + 10
-        while not (counts := json.load(fetch(url)))[name] and time.monotonic() < deadline:
+        while not (counts := json.load(fetch(counts_url)))[name] and time.monotonic() < deadline:
             time.sleep(0.02)
         return counts
 
     address = urlsplit(url)
     with closing(HTTPConnection(address.netloc)) as client:
-        client.request("POST", address.path)
-        print("The client hangs up:", counts_once("charges"))
-    counts = counts_once("orders")
+        client.request(method, address.path)
+        counts_once(first)
+        time.sleep(0.1)
+        print("The client hangs up:", counts_once(first))
+    counts = counts_once(then)
     print("A moment later:     ", counts)
     return counts
 
@@ -103,8 +105,13 @@ def main(folder: Path) -> int:
             print("\n3. One source fails while two hang, and both are cancelled")
             seen.append(show_problem(f"{url}/v1/search?q=fail"))
             print("\n4. A client leaves between a charge and its order, and the write completes")
-            seen.append(show_abandoned_write(f"{url}/demo/orders"))
-            print("\n5. SIGTERM in the middle of an answer that will never end")
+            orders, locks = f"{url}/demo/orders", f"{url}/demo/locks"
+            seen.append(hang_up("POST", orders, orders, "charges", "orders"))
+            print(
+                "\n5. A client leaves a read that holds a lock, and the awaited release still runs"
+            )
+            seen.append(hang_up("GET", f"{url}/demo/report", locks, "taken", "released"))
+            print("\n6. SIGTERM in the middle of an answer that will never end")
             stream = fetch(f"{url}/v1/chat", "Please stall")
             service.terminate()
             seen += [show_stream(stream), service.wait(10)]
@@ -112,8 +119,8 @@ def main(folder: Path) -> int:
         finally:
             service.kill()
     print(f"\nThe project is in {project}\nRun `make demo` there, and open the chat page.")
-    whole_order = {"charges": 1, "orders": 1}
-    expected = ["done", "call_timeout", "upstream_error", whole_order, "shutting_down", 0]
+    finished = [{"charges": 1, "orders": 1}, {"taken": 1, "released": 1}]
+    expected = ["done", "call_timeout", "upstream_error", *finished, "shutting_down", 0]
     return 0 if seen == expected else 1
 
 

@@ -47,6 +47,7 @@ def test_the_demo_shows_all_four_and_says_where_the_project_is(tmp_path):
     for words in ("scripted model.", "504 call_timeout", "502 upstream_error", "[shutting_down]"):
         assert words in output
     assert re.findall(r"'orders': (\d)", output) == ["0", "1"]
+    assert re.findall(r"'released': (\d)", output) == ["0", "1"]
     assert str(tmp_path / "acme-agent") in output
 
 

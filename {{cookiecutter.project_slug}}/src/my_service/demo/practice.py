@@ -10,6 +10,7 @@ from ..agent.tools import tool  # [storage]
 from ..kit import KitSettings
 from ..kit.runtime.launch import Demo
 from . import (
+    locks,
     model,  # [agent]
     refunds,  # [storage]
     shop,
@@ -20,7 +21,7 @@ from .server import PracticeUpstream, Script
 
 def scripts() -> dict[str, Script]:
     """Each path of the practice upstream, and how it answers."""
-    paths: dict[str, Script] = {shop.PATH: shop.payments}
+    paths: dict[str, Script] = {shop.PATH: shop.payments, **locks.scripts()}
     paths |= {f"/{name}": sources.source for name in sources.NAMES}  # example
     # [agent:start]
     paths[model.PATH] = model.scripted(
@@ -50,6 +51,7 @@ def open_demo(app: FastAPI) -> Iterator[Demo]:
     os.environ["no_proxy"] = bypass if bypass == "*" else f"127.0.0.1,{bypass}"
     upstream = PracticeUpstream(scripts())
     app.include_router(shop.create_router(upstream.url))
+    app.include_router(locks.create_router(upstream.url))
     tool(needs_approval=True)(refunds.demo_refund)  # [storage]
     short_enough_to_watch = {
         "call_timeout": 2,
@@ -80,6 +82,8 @@ def welcome(url: str, settings: KitSettings) -> str:
         # example: end
         f"  curl -m 0.3 -X POST {url}/demo/orders        # leave in the middle of a write...",
         f"  curl {url}/demo/orders                       # ...which still completes",
+        f"  curl -m 0.3 {url}/demo/report                # leave while a lock is held...",
+        f"  curl {url}/demo/locks                        # ...which is still released",
         "Ctrl-C drains. A second Ctrl-C skips the wait.",
     ]
     if settings.has_keys:

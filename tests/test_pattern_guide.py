@@ -55,7 +55,7 @@ def test_the_patterns_work_in_an_ordinary_app_on_uvicorn(tmp_path):
     (tmp_path / "app/main.py").write_text(main := re.sub(r"(?m)^[ +]", "", diff))
     count = "import sys, app.main; print(sum(name.startswith('app.') for name in sys.modules))"
     used = int(run(programs / "python", "-c", count, cwd=tmp_path).stdout) - 2  # Two are folders.
-    assert used == len(list(tmp_path.glob("app/**/*.py"))) == 14 + 1
+    assert used == len(list(tmp_path.glob("app/**/*.py"))) == 17 + 1
 
     copy_files_in(page.partition("## Streams and")[2] + "`concurrency/finishing.py`")
     tool("uv", "pip", "install", "-q", "--python", programs.parent, "httpx", "httptools", "wsproto")

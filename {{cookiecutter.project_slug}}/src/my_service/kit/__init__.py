@@ -27,7 +27,7 @@ from .web.rules import route_rules
 from .web.sse import EventStream
 from .web.state import provided
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "OPENAPI_RESPONSES",

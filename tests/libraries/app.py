@@ -109,6 +109,12 @@ async def generator(name: str):
     return StreamingResponse(generate(name))
 
 
+@app.get("/long_generator/{name}")
+@kit.route_rules(budget=SECONDS)
+async def long_generator(name: str):
+    return StreamingResponse(generate(name))
+
+
 @app.websocket("/websocket/{name}")
 @kit.route_rules(budget=SECONDS)
 async def websocket(session: WebSocket, name: str):

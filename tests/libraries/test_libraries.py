@@ -29,6 +29,7 @@ AT_A_DEADLINE = {
     "budget": b"budget_exceeded",
     "timeout": b"caught",
     "sibling": b"a sibling failed",
+    "long_generator": b"first",
     "websocket": b"budget_exceeded",
     "background": b"null",
     "tool": b"timed_out",

@@ -8,6 +8,7 @@ import pytest
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
+from starlette.middleware.base import BaseHTTPMiddleware
 
 from my_service.kit.problems import Problem
 from my_service.kit.web import lifetime
@@ -100,3 +101,18 @@ def test_an_existing_apps_replies_and_crash_reports_stay_as_they_were(has_crash_
 
     assert observe(protect) == observe(lambda app: None)
     assert not caplog.records
+
+
+def test_a_middleware_class_that_has_no_dispatch_function_still_works():
+    class Own(BaseHTTPMiddleware):
+        def __init__(self, app):
+            self.app = app
+
+        async def __call__(self, scope, receive, send):
+            await self.app(scope, receive, send)
+
+    app = FastAPI()
+    app.add_middleware(Own)
+    protect(app)
+    app.get("/")(lambda: "served")
+    assert TestClient(app).get("/").json() == "served"

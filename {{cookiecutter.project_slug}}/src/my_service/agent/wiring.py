@@ -9,7 +9,7 @@ from .tools import Context, tool
 
 
 async def open_agent(runtime: Runtime[Settings], resources: Resources) -> Agent:
-    toolbox = await open_toolbox(runtime, tool, Context(resources))
+    toolbox = await open_toolbox(runtime, tool, Context(resources), main=True)
     return Loop(
         ask_model=await open_model(runtime, toolbox),
         run_tool=toolbox.run,

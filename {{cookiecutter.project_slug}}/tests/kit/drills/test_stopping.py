@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import ExitStack
 from functools import partial
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import httpx
 import pytest
 from fastapi import BackgroundTasks, Depends, WebSocket
 from fastapi.responses import StreamingResponse
+from fastapi.sse import EventSourceResponse
 from pydantic import BaseModel
 from websockets.sync.client import connect
 
@@ -105,6 +107,21 @@ def add_routes(behind_middleware=False):
     async def wait():
         await slow_cleanup("route")
 
+    async def wait_in_a_generator():
+        yield "first"
+        await slow_cleanup("stream")
+
+    router.get("/stream/event-source", response_class=EventSourceResponse)(wait_in_a_generator)
+    router.get("/stream/generator")(lambda: StreamingResponse(wait_in_a_generator()))
+
+    @router.get("/stream/producer")
+    async def producer():
+        async def produce(emit):
+            await emit(kit.Event("first", 1))
+            await slow_cleanup("stream")
+
+        return kit.EventStream(produce)
+
     @router.get("/stubborn")
     async def stubborn():
         try:
@@ -181,7 +198,7 @@ def test_a_background_task_that_is_cut_does_not_roll_back_its_request(serve, set
         service.signal()
         assert service.wait() == 0
     assert eventually(lambda: service.lines("request"))[-1]["outcome"] == cut_by
-    assert (steps(service)[-1], "next task" in steps(service)) == ("committed", is_budget)
+    assert (steps(service)[-1], "next task" in steps(service)) == ("committed", False)
     assert "a background task was cut short" in service.log
 
 
@@ -201,6 +218,25 @@ def test_a_route_and_each_middleware_around_it_clean_up_after_the_client_has_lef
         eventually(lambda: steps(service))
     assert eventually(lambda: service.lines("request"))[-1]["outcome"] == "client_left"
     assert steps(service) == ["waiting", "route cleaned up", *["middleware cleaned up"] * 2]
+
+
+@needs_a_grace
+@everywhere
+@pytest.mark.parametrize("cut_by", ["client_left", "budget_exceeded", "shutting_down"])
+def test_every_kind_of_stream_cleans_up(serve, setup, cut_by):
+    seconds = 2 if cut_by == "budget_exceeded" else 60
+    service = serve(setup, request_budget=seconds, drain_timeout=0.1)
+    with ExitStack() as clients:
+        for kind in ["event-source", "generator", "producer"] * 5:
+            assert clients.enter_context(service.connect(raw_request(f"/stream/{kind}"))).recv(1)
+        eventually(lambda: len(steps(service)) >= 15)
+        if cut_by == "client_left":
+            clients.close()
+        elif cut_by == "shutting_down":
+            service.signal()
+            assert service.wait() == 0
+        eventually(lambda: len(service.lines("request")) == 15)
+    assert steps(service).count("stream cleaned up") == 15
 
 
 @needs_a_grace

@@ -282,6 +282,36 @@ def test_a_librarys_own_cancelled_error_is_still_the_scopes(stop):
     assert seconds_taken(lambda: stop(like_grpc)) == 1
 
 
+def test_an_outer_cancellation_is_not_lost_when_cleanup_raises_an_error_of_its_own():
+    async def work():
+        with suppress(ConnectionError), call_timeout(0.9, "call"):
+            try:
+                await anyio.sleep_forever()
+            finally:
+                await anyio.sleep(0.2)
+                raise ConnectionError
+        await anyio.sleep(0.5)
+
+    assert seconds_taken(lambda: by_budget(work)) == pytest.approx(1.1)
+
+
+def test_another_task_cannot_keep_a_grace_going():
+    async def heartbeat():
+        for _ in range(100):
+            await anyio.sleep(0.3)
+            with bounded_cleanup(1, "a beat"):
+                await anyio.lowlevel.checkpoint()
+
+    async def work():
+        task = asyncio.create_task(heartbeat())  # noqa: TID251
+        try:
+            await stubborn()
+        finally:
+            task.cancel()
+
+    assert seconds_taken(lambda: by_budget(work)) == pytest.approx(2.25)
+
+
 def test_a_plain_anyio_scope_inside_keeps_anyios_rule():
     leases = Leases()
 
@@ -335,13 +365,17 @@ def test_no_write_item_or_retry_starts_in_the_grace_unless_it_is_shielded():
                 await Retrier(3, lambda: None).run(refused)
             with bounded_cleanup(0.1, "a refund"):
                 await run_to_end(note, "shielded write")
+            with anyio.move_on_after(0.5, shield=True):
+                await run_to_end(note, "behind a short shield")
+            with pytest.raises(asyncio.CancelledError), call_timeout(0.5, "no shield"):
+                await run_to_end(note, "write")
 
     async def main():
         async with open_stream(produce, buffer=1):
             await anyio.sleep(1)
 
     seconds_taken(main)
-    assert started == ["attempt", "shielded write"]
+    assert started == ["attempt", "shielded write", "behind a short shield"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -41,7 +41,7 @@ async def open_toolbox(
     limits = runtime.policy, settings.max_tool_result_chars
     is_main = _McpTools not in provided if main is None else main
     if not is_main:
-        return Toolbox(tools, context, *limits, name=f"with {' '.join(sorted(tools))}")
+        return Toolbox(tools, context, *limits, name="another")
     if _McpTools not in provided:
         runtime.provide(_McpTools(await _open_mcp_servers(runtime)))
     return Toolbox(ChainMap(provided[_McpTools].tools, tools), context, *limits)

@@ -38,13 +38,13 @@ class Toolbox:
     policy: Policy
     max_chars: int
     name: str = ""
-    """The journal tells loops apart by this. The main toolbox has none."""
+    """The journal tells loops apart by this, so it is stored. The main toolbox has none."""
     _retriers: dict[str, Retrier] = field(default_factory=dict)
 
     def only(self, *names: str) -> "Toolbox":
         """Some of the tools that it has now, for another agent."""
         tools = {name: self.tools[name] for name in names}
-        return replace(self, tools=tools, name=f"{self.name} only {' '.join(sorted(names))}")
+        return replace(self, tools=tools, name=f"some of {self.name or 'main'}")
 
     def schemas(self) -> list[dict[str, Any]]:
         return [

@@ -31,8 +31,9 @@ DEFAULT_GRACE = 1.0
 # A scope knows its cancellation by the message. A task group in the block cannot see past our
 # shield, so it would take one with anyio's message for its own, and swallow it.
 _OUR_MESSAGE = "cancelled, with a grace in which to clean up"
-_LAST_CHANCE = 0.25
-_JUST_AFTER, _TIMERS_ERROR = 1e-6, 0.002
+_LAST_CHANCE = 0.25  # Of a grace.
+_AN_INSTANT = 1e-6  # Enough to put two deadlines in order.
+_TIMERS_ERROR = 0.002  # uvloop counts in milliseconds, so a timer may fire before its time.
 
 _seconds: ContextVar[float] = ContextVar("grace", default=DEFAULT_GRACE)
 _innermost: ContextVar["cancel_once | None"] = ContextVar("cancel_once", default=None)
@@ -53,7 +54,10 @@ def grace_of(seconds: float) -> Iterator[None]:
 class _Grace:
     """One task's time to clean up. It shields every block that the cancellation has to leave."""
 
-    def __init__(self, blocks: list["cancel_once"], scopes_message: str, ends: float) -> None:
+    def __init__(
+        self, task: asyncio.Task[Any], blocks: list["cancel_once"], scopes_message: str, ends: float
+    ) -> None:
+        self.task: asyncio.Task[Any] | None = task
         self.blocks, self.scopes_message, self.ends = blocks, scopes_message, ends
         self.shielded_until = -math.inf
         self._last_chance = blocks[0]._seconds * _LAST_CHANCE
@@ -75,7 +79,20 @@ class _Grace:
             block._shield.shield = True  # noqa: SCOPE1 (the timer is its bound)
             # For `time_left()` to see. The timer comes first, because a scope whose deadline has
             # passed could not be used again.
-            block._shield.deadline = self.shielded_until + _JUST_AFTER
+            block._shield.deadline = self.shielded_until + _AN_INSTANT
+
+    def is_in_sight(self) -> bool:
+        """Whether the running task is inside these blocks, with no other shield in between."""
+        ours, nearest = self.shielded_until + _AN_INSTANT, anyio.current_effective_deadline()
+        if nearest >= ours or nearest < anyio.current_time() + 5 * _TIMERS_ERROR:
+            return nearest <= ours
+        # An earlier deadline hides ours. Move ours ahead of it, and look whether that shows.
+        for block in self.blocks:
+            block._shield.deadline = nearest - _AN_INSTANT
+        shows = anyio.current_effective_deadline() < nearest
+        for block in self.blocks:
+            block._shield.deadline = ours
+        return shows
 
     @property
     def has_a_last_chance_left(self) -> bool:
@@ -114,7 +131,7 @@ class cancel_once:
         return self._scope is not None and self._scope.shield
 
     def __enter__(self) -> Self:
-        outer = self._outer = _innermost.get()
+        self._outer = _innermost.get()
         _innermost.set(self)
         self._loop: EventLoopToken = current_token()
         if self._scope is not None:
@@ -125,9 +142,9 @@ class cancel_once:
             self._task = _WatchedTask.current()
             self._task.blocks.append(self)
             # A block that cleanup opens gets what is left of the grace, and not a new one.
-            self._latest_end: float = math.inf
-            if outer is not None and outer._task is not None and not self._is_shielded:
-                self._latest_end = outer._grace.ends if outer._grace else outer._latest_end
+            grace = _nearest_grace(self._outer)
+            self._is_cleanup = grace is not None
+            self._latest_end = grace.ends if grace and not self._is_shielded else math.inf
         return self
 
     def __exit__(
@@ -144,8 +161,10 @@ class cancel_once:
         try:
             return None if self._scope is None else self._scope.__exit__(kind, error, traceback)
         finally:
-            if task is not None:
-                self._pass_the_grace_on(task, error)
+            if task is not None and task.blocks:
+                self._share_the_grace(task, error)
+            elif task is not None:
+                self._give_the_parent_time()
 
     def _leave_the_shield(self, error: BaseException | None) -> None:
         self._shield.__exit__(None, None, None)
@@ -155,25 +174,31 @@ class cancel_once:
         grace.blocks.remove(self)
         if not grace.blocks:
             grace.cancel_timer()
+            grace.task = None  # Or it would be in a reference cycle, through its context.
             # Whichever `CancelledError` it is by now: grpc.aio raises a new one of its own.
             if isinstance(error, asyncio.CancelledError):
                 error.args = (grace.scopes_message,)
 
-    def _pass_the_grace_on(self, task: "_WatchedTask", error: BaseException | None) -> None:
-        grace, outer = self._grace, self._outer
-        if task.blocks:
-            # The block's own deadline began the grace, and an outer scope was cancelled meanwhile.
-            if grace and not self._is_shielded and task.is_in_a_cancelled_scope():
-                began = task.begin_grace(grace.scopes_message, grace.ends)
-                if began and isinstance(error, asyncio.CancelledError):
-                    error.args = (_OUR_MESSAGE,)
-        elif outer and outer._task and outer._grace and self._latest_end == math.inf:
-            # A cancelled parent has been waiting for this task. If a shield kept the task busy, as
-            # for a thread or a write, the parent must still get time for its own cleanup.
-            ends = grace.ends if grace else anyio.current_time() + self._seconds
-            if ends > outer._grace.ends or outer._grace.has_a_last_chance_left:
-                outer._grace.ends = max(ends, outer._grace.ends)
-                outer._grace.raise_shields()
+    def _share_the_grace(self, task: "_WatchedTask", error: BaseException | None) -> None:
+        """If an outer scope was cancelled during this block's grace, its cleanup gets the rest."""
+        if (
+            self._grace is None
+            or self._is_shielded
+            or not isinstance(error, asyncio.CancelledError)
+        ):
+            return
+        message, ends = self._grace.scopes_message, self._grace.ends
+        if task.is_in_a_cancelled_scope() and task.begin_grace(message, ends):
+            error.args = (_OUR_MESSAGE,)
+
+    def _give_the_parent_time(self) -> None:
+        """A cancelled parent task waits for this one, which a shield may have kept for long."""
+        if self._is_cleanup or (parents := _nearest_grace(self._outer)) is None:
+            return
+        ends = self._grace.ends if self._grace else anyio.current_time() + self._seconds
+        if ends > parents.ends or parents.has_a_last_chance_left:
+            parents.ends = max(ends, parents.ends)
+            parents.raise_shields()
 
 
 class _WatchedTask:
@@ -213,8 +238,8 @@ class _WatchedTask:
         if message is None:
             return False
         # The scope may have reached a parent task just now, whose shield already hides it from us.
-        parents = _nearest_cancelled(self.blocks[0]._outer)
-        if parents and parents._grace and parents._grace.scopes_message == message:
+        parents = _nearest_grace(self.blocks[0]._outer)
+        if parents is not None and parents.scopes_message == message:
             return True
         return self.is_in_a_cancelled_scope()
 
@@ -231,40 +256,35 @@ class _WatchedTask:
         for index, block in enumerate(blocks):
             block._shield.shield = True  # noqa: SCOPE1 (the grace is its bound)
             if not self.is_in_a_cancelled_scope():
-                _Grace(blocks[index:], scopes_message, min(ends, block._latest_end)).raise_shields()
+                ends = min(ends, block._latest_end)
+                _Grace(self.task, blocks[index:], scopes_message, ends).raise_shields()
                 return True
             block._shield.shield = False  # It did not help, so the scope is further in.
         return False
 
 
-def _nearest_cancelled(block: cancel_once | None) -> cancel_once | None:
-    while block is not None and block._task is not None:
-        if block._grace is not None:
-            return block
+def _nearest_grace(block: cancel_once | None) -> _Grace | None:
+    """It looks past closed blocks, because a task may outlive the one that it was started in."""
+    while block is not None:
+        if block._grace is not None and block._task is not None:
+            return block._grace
         block = None if block._is_shielded else block._outer
     return None
 
 
-def _cleaning_up_in() -> cancel_once | None:
-    if (block := _nearest_cancelled(_innermost.get())) is None or block._grace is None:
-        return None
-    # Behind any other shield, the grace's deadline is out of sight, and so is the cancellation.
-    is_in_sight = anyio.current_effective_deadline() <= block._grace.shielded_until + _JUST_AFTER
-    return block if is_in_sight else None
-
-
 def is_cleaning_up() -> bool:
     """Whether this work has been cancelled, although its awaits may still work."""
-    return _cleaning_up_in() is not None
+    grace = _nearest_grace(_innermost.get())
+    return grace is not None and grace.is_in_sight()
 
 
 async def stop_if_cancelled() -> None:
     """Raise the cancellation, during the grace too. For what cleanup must not start or send."""
     await checkpoint_if_cancelled()
-    if (block := _cleaning_up_in()) is not None:
-        if block._task is not None and block._task.task is asyncio.current_task():
+    if (grace := _nearest_grace(_innermost.get())) is not None and grace.is_in_sight():
+        if grace.task is asyncio.current_task():
             raise asyncio.CancelledError(_OUR_MESSAGE)
-        await anyio.sleep_forever()  # The block is a parent's, whose task group will cancel us.
+        await anyio.sleep_forever()  # The grace is a parent's, whose task group will cancel us.
 
 
 def time_left_in_a_thread() -> float:

@@ -121,6 +121,7 @@ class Exchange:
         if self._cut_in_the_background is not None:
             raise self._cut_in_the_background
         if departure.handler.cancelled_caught and departure.handler.shield:
+            # `run_background_task` made it a shield, with a deadline in place of the budget's.
             raise BudgetExceeded("the request", seconds)
         if departure.handler.cancelled_caught and self.upload.refusal is not None:
             raise self.upload.refusal
@@ -130,6 +131,8 @@ class Exchange:
 
     async def run_background_task(self, task: Callable[[], Awaitable[object]]) -> None:
         """It has a budget of its own. If that or shutdown cuts it, the app is not told."""
+        if self._cut_in_the_background is not None:
+            return  # As after a failure. This task may depend on the one that was cut.
         handler = self.departure.handler
         # From here on, the request's own budget and its place in the drain cancel nothing.
         handler.shield, handler.deadline = True, math.inf
@@ -141,6 +144,7 @@ class Exchange:
             self._cut_in_the_background = error
         finally:
             handler.deadline = anyio.current_time() + self._seconds  # For whatever follows.
+            self._restart_budget()
 
     def begin_events(self, encode_error: Callable[[ProblemBody], bytes]) -> None:
         """The reply is a stream of events, so an error can still be sent after its status."""

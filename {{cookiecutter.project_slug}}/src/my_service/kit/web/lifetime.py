@@ -103,7 +103,7 @@ class RequestLifetime:
             serve = partial(self._http, visit, rules)
         else:
             visit = Session(scope, receive, send, rules, self._cors)
-            serve = partial(self._websocket, visit)
+            serve = partial(self._websocket, visit, rules)
         make_current(visit)
         share_shields(scope)
         try:
@@ -119,9 +119,10 @@ class RequestLifetime:
             visit.close()
             request_id.reset(token)
 
-    async def _websocket(self, session: Session) -> None:
+    async def _websocket(self, session: Session, rules: Rules) -> None:
         async def once_ended() -> None:
             await session.ended.wait()
+            await anyio.sleep(rules.budget)
             await limit_cleanup(session.scope)
 
         try:

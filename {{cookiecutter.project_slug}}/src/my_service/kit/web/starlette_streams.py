@@ -124,11 +124,13 @@ def _with_a_grace(app: ASGIApp, middleware: Middleware) -> ASGIApp:
     """Its function runs in the body of a task group, which would cancel its cleanup."""
     kind, arguments, options = middleware
     built: BaseHTTPMiddleware = kind(app, *arguments, **options)
-    dispatch = built.dispatch_func
+    if (dispatch := getattr(built, "dispatch_func", None)) is None:  # A subclass works otherwise.
+        return built
 
     async def dispatch_once(request: Request, call_next: RequestResponseEndpoint) -> Response:
         with cancel_once():
-            return await dispatch(request, call_next)
+            response: Response = await dispatch(request, call_next)
+            return response
 
     built.dispatch_func = dispatch_once
     return built

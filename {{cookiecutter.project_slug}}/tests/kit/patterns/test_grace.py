@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 import time
 from contextlib import suppress
 
@@ -424,3 +425,32 @@ def test_a_thread_that_is_left_behind_learns_of_it_while_its_caller_cleans_up():
         assert seen == [pytest.approx(30, abs=5), 0]
 
     anyio.run(main)
+
+
+def test_an_event_loop_in_a_thread_has_no_part_in_its_callers_grace():
+    began, cancelled, seen = threading.Event(), threading.Event(), []
+
+    async def in_its_own_loop():
+        with call_timeout(30, "call"):
+            seen.append(await anyio.to_thread.run_sync(time_left))
+
+    def work():
+        began.set()
+        cancelled.wait(10)
+        anyio.run(in_its_own_loop)
+
+    async def produce(emit):
+        thread = asyncio.create_task(anyio.to_thread.run_sync(work))  # noqa: TID251
+        try:
+            await anyio.sleep_forever()
+        finally:
+            cancelled.set()
+            await thread
+
+    async def main():
+        with grace_of(20):
+            async with open_stream(produce, buffer=1):
+                await anyio.to_thread.run_sync(began.wait)
+
+    anyio.run(main)
+    assert seen == [pytest.approx(30, abs=5)]

@@ -95,3 +95,14 @@ async def test_a_producer_that_only_computes_is_read_as_it_goes_and_is_stopped()
                 made_before_the_first.append(len(made))
     assert made_before_the_first[0] <= 4
     assert len(made) <= 25
+
+
+async def test_a_cancelled_producer_never_passes_emit():
+    async def produce(emit):
+        await emit(1)
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await emit(2)
+
+    async with open_stream(produce, buffer=9) as items:
+        assert [item async for item in items] == [1]

@@ -37,6 +37,7 @@ _TIMERS_ERROR = 0.002  # uvloop counts in milliseconds, so a timer may fire befo
 
 _seconds: ContextVar[float] = ContextVar("grace", default=DEFAULT_GRACE)
 _innermost: ContextVar["cancel_once | None"] = ContextVar("cancel_once", default=None)
+_open_graces: set["_Grace"] = set()  # It is nearly always empty, which spares most searches.
 
 
 @contextmanager
@@ -64,6 +65,7 @@ class _Grace:
         self._timer: asyncio.TimerHandle | None = None
         for block in blocks:
             block._grace = self
+        _open_graces.add(self)
 
     def raise_shields(self) -> None:
         """Until the grace ends, or after that until the last chance does."""
@@ -103,6 +105,11 @@ class _Grace:
             self._timer.cancel()
             self._timer = None
 
+    def close(self) -> None:
+        self.cancel_timer()
+        _open_graces.remove(self)
+        self.task = None  # Or it would be in a reference cycle, through its context.
+
     def _lower_shields(self) -> None:
         self._timer = None
         for block in self.blocks:
@@ -131,16 +138,19 @@ class cancel_once:
         return self._scope is not None and self._scope.shield
 
     def __enter__(self) -> Self:
-        self._outer = _innermost.get()
+        self._before = outer = _innermost.get()
         _innermost.set(self)
-        self._loop: EventLoopToken = current_token()
         if self._scope is not None:
             self._scope.__enter__()
-        if isinstance(self._loop.native_token, asyncio.AbstractEventLoop):
+        task = self._task = _WatchedTask.current()
+        self._loop: EventLoopToken = task.loop if task else current_token()
+        # A thread has its caller's context, and may run an event loop of its own.
+        is_ours = outer is not None and outer._loop.native_token is self._loop.native_token
+        self._outer: cancel_once | None = outer if is_ours else None
+        if task is not None:
             self._shield = anyio.CancelScope().__enter__()
             self._seconds = _seconds.get()
-            self._task = _WatchedTask.current()
-            self._task.blocks.append(self)
+            task.blocks.append(self)
             # A block that cleanup opens gets what is left of the grace, and not a new one.
             grace = _nearest_grace(self._outer)
             self._is_cleanup = grace is not None
@@ -153,7 +163,7 @@ class cancel_once:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool | None:
-        _innermost.set(self._outer)
+        _innermost.set(self._before)
         if (task := self._task) is not None:
             self._task = None
             task.leave(self)
@@ -173,8 +183,7 @@ class cancel_once:
         self._shield.cancel()  # For `check_cancelled` in a thread that the block has left behind.
         grace.blocks.remove(self)
         if not grace.blocks:
-            grace.cancel_timer()
-            grace.task = None  # Or it would be in a reference cycle, through its context.
+            grace.close()
             # Whichever `CancelledError` it is by now: grpc.aio raises a new one of its own.
             if isinstance(error, asyncio.CancelledError):
                 error.args = (grace.scopes_message,)
@@ -210,15 +219,16 @@ class _WatchedTask:
     """
 
     def __init__(self, task: asyncio.Task[Any]) -> None:
-        self.task, self._cancel = task, task.cancel
+        self.task, self._cancel, self.loop = task, task.cancel, current_token()
         self.is_in_a_cancelled_scope = anyio.get_current_task().has_pending_cancellation
         self.blocks: list[cancel_once] = []
         task.cancel = self  # type: ignore[method-assign]
 
     @classmethod
-    def current(cls) -> "_WatchedTask":
-        task = asyncio.current_task()
-        assert task is not None
+    def current(cls) -> "_WatchedTask | None":
+        """None on trio."""
+        if (task := _asyncio_task()) is None:
+            return None
         return task.cancel if isinstance(task.cancel, cls) else cls(task)
 
     def leave(self, block: cancel_once) -> None:
@@ -263,9 +273,16 @@ class _WatchedTask:
         return False
 
 
+def _asyncio_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None
+
+
 def _nearest_grace(block: cancel_once | None) -> _Grace | None:
     """It looks past closed blocks, because a task may outlive the one that it was started in."""
-    while block is not None:
+    while _open_graces and block is not None:
         if block._grace is not None and block._task is not None:
             return block._grace
         block = None if block._is_shielded else block._outer
@@ -276,6 +293,14 @@ def is_cleaning_up() -> bool:
     """Whether this work has been cancelled, although its awaits may still work."""
     grace = _nearest_grace(_innermost.get())
     return grace is not None and grace.is_in_sight()
+
+
+def may_be_cancelled() -> bool:
+    """If this is false, `stop_if_cancelled` would do nothing. It is for use on every item."""
+    watched = (task := _asyncio_task()) and task.cancel
+    if not isinstance(watched, _WatchedTask):
+        return True
+    return watched.is_in_a_cancelled_scope() or _nearest_grace(_innermost.get()) is not None
 
 
 async def stop_if_cancelled() -> None:

@@ -16,7 +16,7 @@ import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .arguments import check_limit
-from .grace import cancel_once, stop_if_cancelled
+from .grace import cancel_once, may_be_cancelled, stop_if_cancelled
 from .unwrap import stray_cancellation_fails, unwrap_single
 
 T = TypeVar("T")
@@ -89,7 +89,8 @@ class Stream(Generic[T]):
         if waiting and (waiting % _ITEMS_PER_TURN == 0 or time.monotonic() > self._turn_ends):
             await checkpoint()
             self._turn_ends = time.monotonic() + _LONGEST_TURN
-        await stop_if_cancelled()
+        if may_be_cancelled():
+            await stop_if_cancelled()
         while len(self._items) >= self._buffer:
             with self._while_full():
                 await self._changed.wait()

@@ -12,6 +12,7 @@ from starlette.middleware.base import BaseHTTPMiddleware
 
 from my_service.kit.problems import Problem
 from my_service.kit.web import lifetime
+from my_service.kit.web.exchange import current_visit, exchange_of
 from my_service.kit.web.lifetime import protect
 
 
@@ -116,3 +117,19 @@ def test_a_middleware_class_that_has_no_dispatch_function_still_works():
     protect(app)
     app.get("/")(lambda: "served")
     assert TestClient(app).get("/").json() == "served"
+
+
+def test_a_request_to_another_protected_app_does_not_end_this_one():
+    outer, inner = FastAPI(), FastAPI()
+    inner.get("/")(lambda: None)
+
+    @outer.get("/")
+    async def ask_the_other(request: Request):
+        transport = httpx.ASGITransport(inner)
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
+            await client.get("/")
+        return current_visit() is exchange_of(request.scope)
+
+    for app in (outer, inner):
+        protect(app)
+    assert TestClient(outer).get("/").json() is True

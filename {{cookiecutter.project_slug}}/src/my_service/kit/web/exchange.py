@@ -381,9 +381,16 @@ def is_last(message: Message) -> bool:
     return message["type"] in ends and not message.get("more_body")
 
 
-def make_current(visit: Visit) -> None:
+def make_current(visit: Visit) -> Callable[[], None]:
+    """Returns the function that undoes it."""
     visit.scope[VISIT] = visit
-    _current.set(weakref.ref(visit))
+    token = _current.set(weakref.ref(visit))
+
+    def undo() -> None:
+        del visit.scope[VISIT]  # Or the request's body would wait for the garbage collector.
+        _current.reset(token)
+
+    return undo
 
 
 def current_visit() -> Visit | None:

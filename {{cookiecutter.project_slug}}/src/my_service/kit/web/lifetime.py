@@ -104,7 +104,7 @@ class RequestLifetime:
         else:
             visit = Session(scope, receive, send, rules, self._cors)
             serve = partial(self._websocket, visit, rules)
-        make_current(visit)
+        forget = make_current(visit)
         share_shields(scope)
         try:
             with grace_of(rules.cancel_grace):
@@ -115,7 +115,7 @@ class RequestLifetime:
         finally:
             if not _is_a_probe(visit, rules):
                 rules.on_end(visit)
-            del scope[VISIT]  # Or the request's body would wait for the garbage collector.
+            forget()
             visit.close()
             request_id.reset(token)
 

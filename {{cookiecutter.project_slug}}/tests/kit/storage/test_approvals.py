@@ -1,10 +1,12 @@
 """A run waits for its owner, and then runs exactly what was approved, once."""
 
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import anyio
 import pytest
@@ -31,7 +33,7 @@ from ..support.events import ending, read_events
 from ..support.service import raw_request
 from ..support.upstream import quick_source
 from ..support.waiting import eventually, takes
-from .api import body, finished, messages, new_conversation, scalar, start_run
+from .api import body, connected, finished, messages, new_conversation, scalar, start_run
 
 
 @pytest.fixture(autouse=True)
@@ -188,12 +190,12 @@ def test_an_approved_call_waits_for_its_tool(serve, upstream, tmp_path):
     assert [each["outcome"] for each in finished(service, run)["effects"]] == ["done"]
 
 
-def guard_the_loop(has_its_own_toolbox):
+def guard_the_loop(has_its_own_toolbox, prompt="Help."):
     ask_first()
     open_agent = app_module.open_agent
 
     async def open_guarded(runtime, resources):
-        main = guard = await open_agent(runtime, resources)
+        main = guard = replace(await open_agent(runtime, resources), system_prompt=prompt)
         if has_its_own_toolbox:
             toolbox = await open_toolbox(runtime, Registry(), Context(resources))
             guard = replace(main, ask_model=main.ask_model.offering(toolbox), run_tool=toolbox.run)
@@ -224,3 +226,20 @@ def test_a_guard_with_the_time_in_its_prompt_leaves_the_approved_call_to_its_loo
     assert results(upstream) == [REFUNDED]
     prompts = [call.json["messages"][0]["content"][:4] for call in upstream.calls_to(model.PATH)]
     assert prompts == ["Guar", "Help", "Guar", "Help"]
+
+
+def guard_and_reword_the_prompt():
+    guard_the_loop(has_its_own_toolbox=True, prompt="Help, in other words.")
+
+
+def test_a_run_that_waits_in_format_3_is_paid_once_behind_a_new_guard(serve, upstream, tmp_path):
+    upstream.scripts[model.PATH] = lambda call: model.say(call, "safe")
+    url = f"sqlite:///{shutil.copy(Path(__file__).with_name('version_3.db'), tmp_path)}"
+    with connected(url) as connection:  # An approval lasts for a day, and the file is older.
+        connection.exec_driver_sql(f"UPDATE agent_approvals SET expires = {2**62}")
+    service = serve(guard_and_reword_the_prompt, database_url=url)
+    [waiting] = service.get("/v1/runs?status=waiting").json()["runs"]
+    run = f"/v1/runs/{waiting['id']}"
+    answer(service, run, waiting["approvals"][0])
+    assert finished(service, run)["status"] == "succeeded"
+    assert ([each.json for each in refunds(upstream)], results(upstream)) == (["7"], [REFUNDED])

@@ -26,7 +26,7 @@ HOW_IT_STOPS = "not kit or patterns or test_shutdown or test_departures or test_
 LONGEST = "sqlite and (charges_twice or kill_9)"  # These still run on PostgreSQL.
 WITH_STORAGE = f"(storage and not ({LONGEST})) or openapi or test_settings or test_deploy"
 CHOSEN = {"3.12": HOW_IT_STOPS, "3.14": f"{HOW_IT_STOPS} or {WITH_STORAGE}"}
-CHOSEN["3.13"] = f"{HOW_IT_STOPS} or test_bodies or test_network"
+CHOSEN["3.13"] = f"{HOW_IT_STOPS} or test_stopping or test_bodies or test_network"
 
 
 def find_python(version):

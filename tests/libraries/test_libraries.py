@@ -151,4 +151,11 @@ def test_a_plain_anyio_scope_leaves_queries_and_locks(start, servers, record_pro
         wait_for(b"HTTP/1.1", connections)
         left = settled(servers, {}, 2)
     record_property("left by a plain anyio scope", left)
-    assert {"sqlalchemy_asyncpg", "sqlalchemy_psycopg", "redis_lock"} <= left.keys()
+    leaking = {
+        "sqlalchemy_asyncpg",
+        "sqlalchemy_psycopg",
+        "psycopg_pool",
+        "redis_lock",
+        "langgraph",
+    }
+    assert leaking <= left.keys()

@@ -8,6 +8,8 @@ import pytest
 from my_service.demo.server import Call
 from my_service.kit import Problem, UpstreamError
 from my_service.kit.agent import Turn
+from my_service.kit.agent.errand import Errand
+from my_service.kit.agent.journal import Journal
 from my_service.kit.concurrency.signals import Stop
 from my_service.kit.runtime.environment import as_variables, load_settings
 from my_service.kit.runtime.lifespan import Runtime
@@ -126,7 +128,8 @@ async def ask(api, upstream, app_settings):
             ask.events.append(event)
 
         ask.events = []
-        return await agent(Turn(messages, options), emit)
+        with Journal().active():
+            return await Errand().run(lambda: agent(Turn(messages, options), emit))
 
     given = {"model_api": api, "model_url": upstream.url, "model_name": APIS[api][1]}
     given |= {"model_api_key": "hunter2", "model_idle_timeout": 3, "model_options": {"extra": 1}}

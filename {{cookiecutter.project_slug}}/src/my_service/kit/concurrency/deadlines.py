@@ -223,7 +223,7 @@ def passing_deadline_on(block: cancel_once | None) -> Iterator[None]:
     try:
         yield
     finally:
-        block = None
+        block = None  # So that `deadline` no longer binds a task that outlives the block.
         _passed_on.set(before)
 
 

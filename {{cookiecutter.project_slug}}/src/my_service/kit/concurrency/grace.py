@@ -7,8 +7,8 @@ await, so `finally: await lock.release()` never releases. Inside `cancel_once`:
 2. It then has a grace, in which awaits work as usual.
 3. After the grace it is cancelled again, and a quarter of a grace later, so is every await.
 
-That last chance is for work whose first cancellation a library swallowed, as psycopg's pool does if
-a connection comes free at that moment. The query that it then started must be stopped properly too.
+That last chance is for work that swallowed its first cancellation. Whatever it went on to start,
+such as a query, needs its cleanup too.
 
 The grace is an anyio shield. It goes up as the first cancellation is delivered, and a timer takes
 it down again. On trio there is none: trio's libraries shield their own cleanup.
@@ -86,6 +86,7 @@ class _Grace:
     def is_in_sight(self) -> bool:
         """Whether the running task is inside these blocks, with no other shield in between."""
         ours, nearest = self.shielded_until + _AN_INSTANT, anyio.current_effective_deadline()
+        # If the nearest deadline is about to pass, moving ours ahead of it could end the grace.
         if nearest >= ours or nearest < anyio.current_time() + 5 * _TIMERS_ERROR:
             return nearest <= ours
         # An earlier deadline hides ours. Move ours ahead of it, and look whether that shows.
@@ -269,7 +270,7 @@ class _WatchedTask:
                 ends = min(ends, block._latest_end)
                 _Grace(self.task, blocks[index:], scopes_message, ends).raise_shields()
                 return True
-            block._shield.shield = False  # It did not help, so the scope is further in.
+            block._shield.shield = False  # The cancelled scope is inside this block.
         return False
 
 

@@ -19,8 +19,8 @@ async def run_native(
 ) -> Result:
     """Return `fn(*args)`. If any scope around it is cancelled, `fn` is cancelled once.
 
-    It then has `grace` seconds, by default the service's, before every await is cancelled. In an
-    anyio task group, write `group.start_soon(run_native, fn)`.
+    It then has `grace` seconds, by default the service's, before it is cancelled again: see
+    `grace.py`. In an anyio task group, write `group.start_soon(run_native, fn)`.
 
     `time_left()` also sees the caller's deadline in the asyncio tasks that `fn` starts.
     """

@@ -121,10 +121,14 @@ def keeping_cuts(middleware: Middleware) -> list[Middleware]:
 
 
 def _with_a_grace(app: ASGIApp, middleware: Middleware) -> ASGIApp:
-    """Its function runs in the body of a task group, which would cancel its cleanup."""
+    """Build a `BaseHTTPMiddleware` whose `dispatch` function gets a grace when it is cancelled.
+
+    That function runs in the body of a task group, which would cancel every await of its cleanup.
+    """
     kind, arguments, options = middleware
     built: BaseHTTPMiddleware = kind(app, *arguments, **options)
-    if (dispatch := getattr(built, "dispatch_func", None)) is None:  # A subclass works otherwise.
+    # A subclass with its own `__init__` and `__call__` may have no such function.
+    if (dispatch := getattr(built, "dispatch_func", None)) is None:
         return built
 
     async def dispatch_once(request: Request, call_next: RequestResponseEndpoint) -> Response:
